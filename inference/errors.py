@@ -1,0 +1,25 @@
+"""What the engine raises when the fault lies with its input."""
+
+
+class InvalidInput(ValueError):
+    """A setting or a request that cannot be served. `field` names the part at fault."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(field, reason)
+        self.field = field
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.reason}"
+
+
+class PromptTooLong(InvalidInput):
+    """The prompt and its answer exceed the model's context or the KV pool."""
+
+
+class CheckpointError(Exception):
+    """A model that cannot be found, read or run. The message says what to do."""
+
+
+class CapacityError(Exception):
+    """Weights or a pool that do not fit this machine. The message has the numbers."""

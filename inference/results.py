@@ -1,0 +1,81 @@
+"""What the engine hands back. Plain data, with no torch."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Phase(StrEnum):
+    WAITING = "waiting"  # not admitted yet, or preempted
+    LOADING = "loading"  # its cached pages are on their way to the device
+    ENCODING = "encoding"
+    DENOISING = "denoising"
+    DONE = "done"
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    CANCELLED = "cancelled"
+    DEADLINE = "deadline"
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """Megabytes. On a CPU, allocated is what tensors hold and reserved is the resident set."""
+
+    allocated_mb: float
+    reserved_mb: float
+    peak_allocated_mb: float
+    peak_reserved_mb: float
+    peak_host_anon_mb: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    request_id: str
+    prompt_tokens: int
+    output_ids: list[int]  # ends with the stop id, if there was one
+    text: str
+    finish_reason: FinishReason
+    seed: int
+    denoise_passes: int
+    encode_passes: int  # passes that only encoded
+    preemptions: int
+    cached_tokens: dict[str, int]  # prompt tokens reused, by tier
+    missed_tokens: dict[str, int]  # the other prompt tokens, by the reason they were computed
+    page_keys: bytes  # 8 bytes for each full page that it encoded or reused, in order
+    stage_ms: dict[str, float]  # queued, loading, encoding, denoising
+    first_block_ms: float | None  # from submission to the first final block
+    denoise_steps_ms: list[float]
+    memory: dict[str, Memory]  # before_forward, after_forward
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """News of one request. Its texts, joined, equal the text of its result."""
+
+    request_id: str
+    text: str
+    result: Result | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineStats:
+    """Gauges, then counters since the engine started."""
+
+    waiting: int
+    running: int
+    passes: int
+    denoise_passes: int  # summed over requests
+    filled_tokens: int
+    blocks: int
+    encoded_tokens: int
+    preemptions: int
+    cache: dict[str, dict[str, int]]  # tier -> measure -> value
+
+
+@dataclass(frozen=True, slots=True)
+class LoadProgress:
+    stage: str  # download, weights, warm_up
+    done: int
+    total: int
