@@ -1,0 +1,230 @@
+"""Embedded Postgres and Redis. Each listens only on a Unix socket inside a private folder."""
+
+import contextlib
+import fcntl
+import os
+import pwd
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from appliance.launcher import process
+from appliance.launcher.errors import LaunchError
+from appliance.launcher.programs import find_postgres, find_redis
+
+START_SECONDS = 300  # Postgres may have a crash to recover from
+STOP_SECONDS = 30
+# A socket's path holds 107 bytes at most, and ours also has to stand in a URL.
+PLAIN_SOCKET_FOLDER = re.compile(r"[A-Za-z0-9_./-]{1,90}")
+
+
+class Server(ABC):
+    """Runs inside a `with` block, where it may be stopped and started again at the same `url`."""
+
+    name: str
+    stop_signal: signal.Signals
+
+    def __init__(self, folder: Path, log: Path) -> None:
+        self.folder = folder.absolute()
+        self.log = log
+        self.process: process.Process | None = None
+        self._socket_folder = self.folder
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as cleanup:
+            if not PLAIN_SOCKET_FOLDER.fullmatch(str(self.folder)):
+                short = tempfile.TemporaryDirectory(prefix="maskfall-", dir="/tmp")
+                self._socket_folder = Path(cleanup.enter_context(short), "link")
+                self._socket_folder.symlink_to(self.folder)
+            cleanup.callback(self.stop)
+            self.start()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    @property
+    @abstractmethod
+    def url(self) -> str: ...
+
+    @abstractmethod
+    def _spawn(self, **options: Any) -> process.Process: ...
+
+    @abstractmethod
+    def _is_ready(self) -> bool: ...
+
+    def start(self) -> None:
+        """Returns once the server takes connections."""
+        with self.log.open("ab") as log:
+            self.process = self._spawn(
+                stdout=log, stderr=subprocess.STDOUT, death_signal=self.stop_signal
+            )
+        deadline = time.monotonic() + START_SECONDS
+        while not self._is_ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise LaunchError(
+                    f"{self.name} did not start. The end of {self.log}:\n{process.tail(self.log)}"
+                )
+            time.sleep(0.01)
+
+    def stop(self) -> None:
+        if self.process is not None:
+            process.stop([self.process], grace=STOP_SECONDS, by=self.stop_signal)
+            self.process = None
+
+    def kill(self) -> None:
+        """End the server as a crash would."""
+        if self.process is not None:
+            process.kill(self.process)
+            self.process = None
+
+
+class Redis(Server):
+    """Keeps nothing on disk: it carries only what Postgres can restore."""
+
+    name = "Redis"
+    stop_signal = signal.SIGTERM
+
+    @property
+    def url(self) -> str:
+        return f"unix://{self._socket_folder}/redis.sock"
+
+    def _spawn(self, **options: Any) -> process.Process:
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        (self.folder / "redis.sock").unlink(missing_ok=True)
+        argv = [
+            "--port",
+            "0",
+            "--unixsocket",
+            "redis.sock",
+            "--unixsocketperm",
+            "600",
+            "--save",
+            "",
+        ]
+        environment = os.environ | {"LC_ALL": "C"}  # it refuses a locale that is not installed
+        return process.spawn([find_redis(), *argv], cwd=self.folder, env=environment, **options)
+
+    def _is_ready(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as client:
+            return client.connect_ex(f"{self._socket_folder}/redis.sock") == 0
+
+
+class Postgres(Server):
+    """Makes its cluster on first use, and from then on keeps to the major version that made it."""
+
+    name = "Postgres"
+    stop_signal = signal.SIGINT  # SIGTERM would wait for every client to leave
+
+    @property
+    def url(self) -> str:
+        return f"postgresql://maskfall@/maskfall?host={self._socket_folder}&port=5432"
+
+    def _spawn(self, **options: Any) -> process.Process:
+        version = self.folder / "PG_VERSION"
+        if not version.exists():
+            self._create_cluster()
+        programs = find_postgres(int(version.read_text()))
+        with _lend(self.folder) as (path, identity):
+            self._remove_stale_locks()
+            argv = ["-D", path, "-k", path, "-p", "5432", "-c", "listen_addresses="]
+            return process.spawn([programs / "postgres", *argv], **identity, **options)
+
+    def _is_ready(self) -> bool:
+        """Reads the status line of the pid file, as pg_ctl does."""
+        with contextlib.suppress(FileNotFoundError):
+            return (self.folder / "postmaster.pid").read_text().rstrip().endswith("\nready")
+        return False
+
+    def _create_cluster(self) -> None:
+        """Builds it beside its place and renames it, so that an interruption leaves no half."""
+        if self.folder.exists() and any(self.folder.iterdir()):
+            raise LaunchError(
+                f"{self.folder} holds files but no Postgres cluster (PG_VERSION is missing). "
+                "Restore it from a backup, or move it away to start afresh."
+            )
+        programs = find_postgres()
+        draft = self.folder.with_name(f"{self.folder.name}.draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(mode=0o700)
+        with _lend(draft) as (path, identity):
+            # Whoever can reach the socket can read the files beside it, so a password adds nothing.
+            settings = ["--username=maskfall", "--auth=trust", "--encoding=UTF8", "--locale=C"]
+            status, output = process.run([programs / "initdb", "-D", path, *settings], **identity)
+            if status == 0:
+                status, output = process.run(
+                    [
+                        programs / "postgres",
+                        "--single",
+                        "-D",
+                        path,
+                        "-c",
+                        "exit_on_error=on",
+                        "postgres",
+                    ],
+                    feed="CREATE DATABASE maskfall\n",
+                    **identity,
+                )
+        if status != 0:
+            raise LaunchError(f"Postgres could not create {self.folder}:\n{output}")
+        draft.replace(self.folder)
+
+    def _remove_stale_locks(self) -> None:
+        """After a reboot an old lock may name an unrelated process, which would stop Postgres."""
+        for name in ("postmaster.pid", ".s.PGSQL.5432.lock"):
+            lock = self.folder / name
+            try:
+                pid = int(lock.read_text().partition("\n")[0])
+                in_use = Path(f"/proc/{pid}/cwd").samefile(self.folder)
+            except (OSError, ValueError):
+                in_use = False
+            if in_use:
+                raise LaunchError(
+                    f"Postgres already runs on {self.folder} as process {pid}. Stop it."
+                )
+            lock.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _lend(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The path by which Postgres reaches `folder`, and the `Popen` options that go with it.
+
+    Postgres refuses root, so under root it runs as `nobody`, who cannot pass through our private
+    folders. It inherits a descriptor of its own folder instead, and opens everything through that.
+    The descriptor also carries a lock, which lasts until the last process of a cluster has gone.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _wait_for_lock(descriptor, folder)
+        folder.chmod(0o700)  # Postgres insists, and a copy or a mounted volume may have lost it
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("PG")}
+        options = {"pass_fds": [descriptor], "cwd": "/", "env": environment | {"LC_ALL": "C"}}
+        if os.geteuid() == 0:
+            nobody = pwd.getpwnam("nobody")
+            options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            if folder.stat().st_uid != nobody.pw_uid:
+                for path in (*folder.rglob("*"), folder):
+                    os.lchown(path, nobody.pw_uid, nobody.pw_gid)
+        yield f"/proc/self/fd/{descriptor}", options
+    finally:
+        os.close(descriptor)
+
+
+def _wait_for_lock(descriptor: int, folder: Path) -> None:
+    deadline = time.monotonic() + STOP_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.05)
+    raise LaunchError(f"An earlier Postgres is still running on {folder}. Wait for it, or stop it.")
