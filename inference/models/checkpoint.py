@@ -1,0 +1,117 @@
+"""Opening a model: find its files, read them as data, and apply the operator's settings."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from inference.config import EngineConfig
+from inference.errors import CheckpointError, InvalidInput
+from inference.models.adapter import Adapter, open_adapter
+from inference.models.describe import choose_family, describe
+from inference.models.families import FAMILIES
+from inference.models.files import JsonFile
+from inference.models.fingerprint import fingerprint
+from inference.models.location import Location, Progress, locate
+from inference.models.spec import ModelSpec
+from inference.models.tokenizer_files import load_tokenizer, tokenizer_files
+from inference.tokenizer import Tokenizer
+
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+STARTER = "starter"
+STARTER_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STARTER_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+STARTER_ADAPTER = Path(__file__).parents[1] / "starter"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: ModelSpec
+    tokenizer: Tokenizer | None
+    folder: Path
+    weight_files: tuple[Path, ...] = ()  # none when opened without weights
+    adapter: Adapter | None = None
+
+    def fingerprint(self) -> str:
+        """Changes with any byte of the weights or the adapter, and with the network's config."""
+        return fingerprint(self.spec, self.weight_files, self.adapter)
+
+
+def open_checkpoint(
+    config: EngineConfig, *, weights: bool = True, progress: Progress | None = None
+) -> Checkpoint:
+    """With `weights=False`, only the config and tokenizer files are fetched and read."""
+    if config.model != STARTER:
+        location = locate(config.model, config.revision, CONFIG_FILE, _small_files)
+        return _open(location, None, config, weights, progress)
+    config = replace(config, adapter=config.adapter or STARTER_ADAPTER)
+    try:
+        if folder := os.environ.get("MASKFALL_STARTER_BASE"):
+            location = locate(Path(folder), None, CONFIG_FILE, _small_files)
+        else:
+            revision = config.revision or STARTER_REVISION
+            location = locate(STARTER_BASE, revision, CONFIG_FILE, _small_files)
+        return _open(location, STARTER, config, weights, progress)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{error}. The starter reads {STARTER_BASE} from the hub, "
+            "or from the folder that MASKFALL_STARTER_BASE names"
+        ) from error
+
+
+def _small_files(offered: Collection[str]) -> list[str]:
+    wanted = ("generation_config.json", INDEX_FILE, *tokenizer_files(offered))
+    return [file for file in wanted if file in offered]
+
+
+def _open(
+    location: Location,
+    family: str | None,
+    config: EngineConfig,
+    weights: bool,
+    progress: Progress | None,
+) -> Checkpoint:
+    # Whatever can be refused is refused before the weights are downloaded.
+    settings = JsonFile.read(location.folder / CONFIG_FILE)
+    family = family or choose_family(settings, location.name)
+    settings.require({"model_type": (FAMILIES[family].model_type,)})
+    tokenizer = load_tokenizer(location.folder, FAMILIES[family].template_defaults)
+    spec = _configure(describe(family, location.name, settings, tokenizer), config)
+    if not weights:
+        return Checkpoint(spec, tokenizer, location.folder)
+    adapter = open_adapter(config.adapter, progress) if config.adapter else None
+    files = _weight_files(location.folder)
+    location.fetch(files, progress)
+    paths = tuple(location.folder / file for file in files)
+    return Checkpoint(spec, tokenizer, location.folder, paths, adapter)
+
+
+def _configure(spec: ModelSpec, config: EngineConfig) -> ModelSpec:
+    if config.context_length and config.context_length > spec.context_length:
+        raise InvalidInput(
+            "context_length",
+            f"{config.context_length} exceeds the {spec.context_length} that the model supports",
+        )
+    return replace(
+        spec,
+        block_size=config.block_size or spec.block_size,
+        context_length=config.context_length or spec.context_length,
+        defaults=config.decoding.over(spec.defaults),
+    )
+
+
+def _weight_files(folder: Path) -> list[str]:
+    if not (folder / INDEX_FILE).exists():
+        return [WEIGHTS_FILE]
+    index = JsonFile.read(folder / INDEX_FILE)
+    files = sorted({str(file) for file in index.section("weight_map").values.values()})
+    if not files:
+        raise index.error("weight_map names no files")
+    for file in files:
+        path = PurePosixPath(file)
+        if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors":
+            raise index.error(f"{file!r} is not a .safetensors file inside the model's folder")
+    return files

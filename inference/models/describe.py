@@ -1,0 +1,179 @@
+"""From a checkpoint's config files and its name to a ModelSpec."""
+
+import re
+
+from inference.config import MAX_BLOCK_SIZE
+from inference.errors import CheckpointError
+from inference.models.families import COMMON_DECODING, FAMILIES, MASK_SPELLINGS, Family, Switch
+from inference.models.files import JsonFile
+from inference.models.spec import ModelSpec, Routing
+from inference.tokenizer import Tokenizer
+
+SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu",),
+    "use_sliding_window": (False,),
+    "rope_interleaved": (False,),
+    "mlp_bias": (False,),
+    "norm_head": (False,),
+    "expert_capacity": (),  # such checkpoints route a block at a time
+    "quantization_config": (),
+}
+
+
+def choose_family(config: JsonFile, name: str) -> str:
+    """The key in FAMILIES for this config. `name` tells apart what configs do not."""
+    model_type = config.get("model_type")
+    families = {key: family for key, family in FAMILIES.items() if key != "starter"}
+    key = next((key for key, family in families.items() if family.model_type == model_type), None)
+    if key is None:
+        known = ", ".join(dict.fromkeys(family.model_type for family in families.values()))
+        autoregressive = re.search("ForCausalLM|LMHeadModel", str(config.get("architectures")))
+        verdict = "an autoregressive model or " if autoregressive else ""
+        raise config.error(
+            f"model_type {model_type!r} is {verdict}an unknown architecture. "
+            f"Maskfall runs block-diffusion models of these types: {known}"
+        )
+    if re.search(r"-mdlm(?![a-z])", name, re.IGNORECASE):
+        raise CheckpointError(
+            f"{name} is an MDLM checkpoint: it attends over the whole sequence, not by blocks. "
+            "Use its -bd3lm- counterpart"
+        )
+    pattern, variant = families[key].named_family or (None, key)
+    return variant if pattern and re.search(pattern, name, re.IGNORECASE) else key
+
+
+def describe(key: str, name: str, config: JsonFile, tokenizer: Tokenizer | None) -> ModelSpec:
+    family = FAMILIES[key]
+    network = family.network
+    config.require(SUPPORTED_VALUES)
+    vocab_size = config.integer("vocab_size")
+    hidden = config.integer("hidden_size")
+    layers = config.integer("num_hidden_layers")
+    heads = config.integer("num_attention_heads")
+    kv_heads = config.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.error("num_attention_heads must be a multiple of num_key_value_heads")
+    head_dim = config.integer("head_dim", hidden // heads)
+    rope_theta, rotary_dim = _rope(config, head_dim, network.rotary_share)
+
+    def is_on(switch: Switch) -> bool:
+        return config.flag(switch.key, switch.default) if switch.key else switch.default
+
+    return ModelSpec(
+        family=key,
+        vocab_size=vocab_size,
+        hidden=hidden,
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        rotary_dim=rotary_dim,
+        inner=config.integer("intermediate_size"),
+        rope_theta=rope_theta,
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        qk_norm=is_on(network.qk_norm),
+        qkv_bias=is_on(network.qkv_bias),
+        out_bias=is_on(network.out_bias),
+        tied_head=config.flag("tie_word_embeddings", False),
+        routing=ROUTINGS[network.router](config, layers) if network.router else None,
+        block_size=_block_size(family, name, config),
+        context_length=config.integer("max_position_embeddings", low=2),
+        mask_id=_mask_id(family, config, tokenizer, vocab_size),
+        stop_ids=_stop_ids(family, config, tokenizer, vocab_size),
+        shifted=family.shifted,
+        stops_early=family.stops_early,
+        defaults=family.decoding.over(COMMON_DECODING),
+    )
+
+
+def _rope(config: JsonFile, head_dim: int, default_share: float) -> tuple[float, int]:
+    parameters = config.section("rope_parameters")
+    for section in (parameters, config.section("rope_scaling")):
+        kind = section.get("rope_type", section.get("type", "default"))
+        if kind != "default":
+            raise config.error(f"RoPE scaling of type {kind!r} is not supported")
+    merged = JsonFile(config.path, {**config.values, **parameters.values})
+    rotary_dim = int(head_dim * merged.number("partial_rotary_factor", default_share))
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise config.error(f"RoPE cannot turn {rotary_dim} of a head's {head_dim} dimensions")
+    return merged.number("rope_theta"), rotary_dim
+
+
+def _sigmoid_routing(config: JsonFile, layers: int) -> Routing:
+    config.require({"score_function": ("sigmoid",)})
+    experts, top_k = config.integer("num_experts"), config.integer("num_experts_per_tok")
+    groups = config.integer("n_group", 1)
+    top_groups = config.integer("topk_group", groups)
+    size = experts // groups
+    # A group is scored by its best two experts.
+    if experts % groups or size < 2 or top_groups > groups or top_k > top_groups * size:
+        raise config.error("num_experts, num_experts_per_tok, n_group and topk_group disagree")
+    return Routing(
+        experts=experts,
+        top_k=top_k,
+        shared=config.integer("num_shared_experts", 0, low=0),
+        inner=config.integer("moe_intermediate_size"),
+        score="sigmoid",
+        groups=groups,
+        top_groups=top_groups,
+        normalize=top_k > 1,  # the makers' code never reads norm_topk_prob
+        scale=config.number("routed_scaling_factor", 1.0),
+        layers=frozenset(range(config.integer("first_k_dense_replace", 0, low=0), layers)),
+    )
+
+
+def _softmax_routing(config: JsonFile, layers: int) -> Routing:
+    experts, top_k = config.integer("num_experts"), config.integer("num_experts_per_tok")
+    if top_k > experts:
+        raise config.error("num_experts_per_tok exceeds num_experts")
+    step = config.integer("decoder_sparse_step", 1)
+    return Routing(
+        experts=experts,
+        top_k=top_k,
+        shared=0,
+        inner=config.integer("moe_intermediate_size"),
+        score="softmax",
+        groups=1,
+        top_groups=1,
+        normalize=config.flag("norm_topk_prob", True),
+        scale=1.0,
+        layers=frozenset(range(step - 1, layers, step)) - set(config.integers("mlp_only_layers")),
+    )
+
+
+ROUTINGS = {"sigmoid": _sigmoid_routing, "softmax": _softmax_routing}
+
+
+def _block_size(family: Family, name: str, config: JsonFile) -> int:
+    named = family.named_block_size and re.search(family.named_block_size, name, re.IGNORECASE)
+    size = family.block_size
+    if named and 1 <= int(named[1]) <= MAX_BLOCK_SIZE:
+        size = int(named[1])
+    size = config.integer("block_size", config.integer("bd_size", size))
+    if size > MAX_BLOCK_SIZE:
+        raise config.error(f"a block of {size} tokens exceeds the limit of {MAX_BLOCK_SIZE}")
+    return size
+
+
+def _mask_id(family: Family, config: JsonFile, tokenizer: Tokenizer | None, vocab_size: int) -> int:
+    candidates: list[int | None] = [*config.integers("mask_token_id")]
+    if tokenizer:
+        spellings = (tokenizer.special_tokens.get("mask_token"), *MASK_SPELLINGS)
+        candidates += [tokenizer.token_id(text) for text in spellings if text]
+    found = next((token for token in (*candidates, family.mask_id) if token is not None), None)
+    if found is None or not 0 <= found < vocab_size:
+        raise config.error(f"found no mask token among the {vocab_size} ids; set mask_token_id")
+    return found
+
+
+def _stop_ids(
+    family: Family, config: JsonFile, tokenizer: Tokenizer | None, vocab_size: int
+) -> frozenset[int]:
+    generation = JsonFile.read(config.path.with_name("generation_config.json"), optional=True)
+    ids: list[int | None] = [*config.integers("eos_token_id"), *generation.integers("eos_token_id")]
+    if tokenizer:
+        spellings = (tokenizer.special_tokens.get("eos_token"), *family.stop_tokens)
+        ids += [tokenizer.token_id(text) for text in spellings if text]
+    else:
+        ids += family.stop_ids
+    return frozenset(token for token in ids if token is not None and 0 <= token < vocab_size)

@@ -1,0 +1,168 @@
+"""Everything that differs between model families, as data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from inference.config import Decoding
+
+
+@dataclass(frozen=True)
+class Names:
+    """Published tensor names; all but the embedding's lie under `model.layers.N`."""
+
+    embedding: str
+    qkv: tuple[str, ...]  # one fused projection, or three
+    q_norm: str
+    k_norm: str
+    out: str
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A part of the network that `key` of config.json turns on, where there is such a key."""
+
+    default: bool
+    key: str | None = None
+
+
+LLAMA_NAMES = Names(
+    embedding="model.embed_tokens",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    q_norm="self_attn.q_norm",
+    k_norm="self_attn.k_norm",
+    out="self_attn.o_proj",
+)
+LLADA2_NAMES = Names(
+    embedding="model.word_embeddings",
+    qkv=("attention.query_key_value",),
+    q_norm="attention.query_layernorm",
+    k_norm="attention.key_layernorm",
+    out="attention.dense",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    names: Names = LLAMA_NAMES
+    qk_norm: Switch = Switch(False)
+    qkv_bias: Switch = Switch(False, "attention_bias")
+    out_bias: Switch = Switch(False, "attention_bias")
+    rotary_share: float = 1.0
+    router: str | None = None  # the score of its mixture of experts
+
+
+LLAMA = Network()
+QWEN2 = Network(qkv_bias=Switch(True), out_bias=Switch(False))
+QWEN3 = Network(qk_norm=Switch(True))
+QWEN3_MOE = replace(QWEN3, router="softmax")
+LLADA2 = Network(
+    names=LLADA2_NAMES,
+    qk_norm=Switch(True, "use_qk_norm"),
+    qkv_bias=Switch(False, "use_qkv_bias"),
+    out_bias=Switch(False, "use_bias"),
+    rotary_share=0.5,
+    router="sigmoid",
+)
+
+COMMON_DECODING = Decoding(
+    max_new_tokens=512,
+    algorithm="threshold",
+    threshold=0.9,
+    fallback="best",
+    bound=0.35,
+    edit_threshold=0.9,
+    max_post_steps=16,
+    temperature=0.0,
+    top_k=0,
+    top_p=1.0,
+    stop=(),
+    stop_ids=(),
+    ignore_eos=False,
+)
+MASK_SPELLINGS = ("<|mask|>", "<|MASK|>", "<MASK>", "|<MASK>|")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model_type: str
+    network: Network
+    block_size: int
+    decoding: Decoding  # over COMMON_DECODING
+    mask_id: int | None  # of the published vocabulary, for checkpoints that do not declare it
+    stop_tokens: tuple[str, ...]
+    stop_ids: tuple[int, ...] = ()  # of the published vocabulary, for when there is no tokenizer
+    shifted: bool = False
+    stops_early: bool = False
+    template_defaults: Mapping[str, object] = field(default_factory=dict)
+    # Only a model's name tells these, so each is a pattern to find in it.
+    named_block_size: str | None = None
+    named_family: tuple[str, str] | None = None
+
+
+_LLADA2 = Family(
+    model_type="llada2_moe",
+    network=LLADA2,
+    block_size=32,
+    decoding=Decoding(threshold=0.95),
+    mask_id=156895,
+    stop_tokens=("<|endoftext|>", "<|role_end|>"),
+    stop_ids=(156892,),
+)
+_SDAR = Family(
+    model_type="sdar",
+    network=QWEN3,
+    block_size=4,
+    decoding=Decoding(),
+    mask_id=151669,
+    stop_tokens=("<|im_end|>", "<|endoftext|>"),
+    stop_ids=(151645, 151643),
+    named_block_size=r"-b(\d+)(?![a-z0-9])",
+)
+_A2D = Family(
+    model_type="a2d-llama",
+    network=LLAMA,
+    block_size=32,
+    decoding=Decoding(algorithm="static"),
+    mask_id=None,
+    stop_tokens=("<|im_end|>", "<|eot_id|>"),
+)
+
+# A config selects the first family with its model_type; the starter is chosen by name alone.
+FAMILIES = {
+    "llada2": replace(_LLADA2, named_family=(r"llada[-_]?2[._]1(?!\d)", "llada2_1")),
+    "llada2_1": replace(
+        _LLADA2, decoding=Decoding(algorithm="joint_threshold", threshold=0.7, edit_threshold=0.5)
+    ),
+    "sdar": _SDAR,
+    "sdar_moe": replace(_SDAR, model_type="sdar_moe", network=QWEN3_MOE),
+    "a2d_qwen3": replace(
+        _A2D,
+        model_type="a2d-qwen3",
+        network=QWEN3,
+        mask_id=151669,
+        template_defaults={"enable_thinking": False},
+    ),
+    "a2d_qwen2": replace(_A2D, model_type="a2d-qwen2", network=QWEN2, mask_id=151665),
+    "a2d_llama": _A2D,
+    "fast_dllm_v2": Family(
+        model_type="Fast_dLLM_Qwen",
+        network=QWEN2,
+        block_size=32,
+        decoding=Decoding(algorithm="sub_block_threshold", sub_block_size=8),
+        mask_id=151665,
+        stop_tokens=("<|im_end|>",),
+        stop_ids=(151645,),
+        shifted=True,
+        stops_early=True,
+    ),
+    "starter": Family(
+        model_type="llama",
+        network=LLAMA,
+        block_size=8,
+        decoding=Decoding(max_new_tokens=256, fallback="leftmost"),
+        mask_id=16,
+        stop_tokens=("<|im_end|>",),
+        shifted=True,
+        stops_early=True,
+    ),
+}

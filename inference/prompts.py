@@ -1,0 +1,84 @@
+"""Every check of a request, shared by the web process and the engine. No torch."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+from inference.config import Decoding
+from inference.errors import InvalidInput, PromptTooLong
+from inference.models.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    context_length: int
+    block_size: int
+    pool_tokens: int | None = None  # unknown until an engine has sized its pool
+
+
+def prepare(
+    checkpoint: Checkpoint,
+    prompt: str | Sequence[int],
+    decoding: Decoding | None,
+    limits: Limits | None = None,
+) -> tuple[list[int], Decoding]:
+    """The prompt's ids and its complete settings, seed included; or InvalidInput."""
+    spec = checkpoint.spec
+    limits = limits or Limits(spec.vocab_size, spec.context_length, spec.block_size)
+    if not isinstance(decoding, Decoding | None):
+        raise InvalidInput("decoding", f"must be a Decoding, not {type(decoding).__name__}")
+    asked = decoding or Decoding()
+    complete = asked.over(spec.defaults)
+    if complete.stop and checkpoint.tokenizer is None:
+        raise InvalidInput("stop", "this model has no tokenizer; use stop_ids")
+    _check_ids("stop_ids", complete.stop_ids or (), limits.vocab_size)
+    ids = _prompt_ids(checkpoint, prompt)
+    room = _room(len(ids), asked.max_new_tokens, limits)
+    _check_ids("prompt", ids, limits.vocab_size)
+    # A random seed has 53 bits, so that it survives JSON readers that only have doubles.
+    seed = secrets.randbits(53) if complete.seed is None else complete.seed
+    new_tokens = min(complete.max_new_tokens or room, room)
+    return ids, replace(complete, max_new_tokens=new_tokens, seed=seed)
+
+
+def _prompt_ids(checkpoint: Checkpoint, prompt: str | Sequence[int]) -> list[int]:
+    if isinstance(prompt, str):
+        if checkpoint.tokenizer is None:
+            raise InvalidInput("prompt", "this model has no tokenizer; send token ids")
+        ids = checkpoint.tokenizer.encode(prompt)
+    elif isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray):
+        for kind in set(map(type, prompt)):
+            if kind is bool or not issubclass(kind, Integral):
+                raise InvalidInput("prompt", f"token ids are whole numbers, not {kind.__name__}")
+        ids = list(map(int, prompt))
+    else:
+        raise InvalidInput("prompt", "must be text or a list of token ids")
+    if not ids:
+        raise InvalidInput("prompt", "must not be empty")
+    return ids
+
+
+def _check_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocab_size:
+            reason = f"token id {token} is outside the vocabulary, 0 to {vocab_size - 1}"
+            raise InvalidInput(field, reason)
+
+
+def _room(prompt_tokens: int, asked: int | None, limits: Limits) -> int:
+    """How many new tokens fit, if that is as many as were asked for."""
+    bounds = [(limits.context_length, "the model's context")]
+    if limits.pool_tokens is not None:
+        # The last block is denoised whole.
+        bounds.append((limits.pool_tokens - limits.pool_tokens % limits.block_size, "the KV pool"))
+    size, name = min(bounds)
+    room, new = size - prompt_tokens, asked or 1
+    if new > room:
+        raise PromptTooLong(
+            "prompt" if room < 1 else "max_new_tokens",
+            f"{prompt_tokens} prompt tokens and {new} new make {prompt_tokens + new}, "
+            f"but {name} holds {size}",
+        )
+    return room
