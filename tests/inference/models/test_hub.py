@@ -1,0 +1,157 @@
+"""The real hub client, against a small hub of our own on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from inference.config import EngineConfig
+from inference.errors import CheckpointError
+from inference.models.checkpoint import open_checkpoint
+from inference.models.weights import WeightReader
+from tests.inference.models.folders import opened
+
+NAME = "maker/SDAR-tiny-b16"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.revisions = {}  # a branch or a commit -> (commit, folder)
+        self.downloads = []
+        self.up = True
+
+    def push(self, branch, folder):
+        commit = hashlib.sha1(str(folder.path).encode()).hexdigest()
+        self.revisions[branch] = self.revisions[commit] = (commit, folder.path)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        if not self.server.up:
+            return  # the connection closes with no reply
+        if NAME not in path:
+            return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        _, _, revision, file = [*path.partition(NAME)[2].split("/"), "", "", ""][:4]
+        if (revision or "main") not in self.server.revisions:
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        commit, folder = self.server.revisions[revision or "main"]
+        if path.startswith("/api/"):
+            siblings = [{"rfilename": file.name} for file in folder.iterdir()]
+            return self.reply(
+                200, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode()
+            )
+        if self.command == "GET":
+            self.server.downloads.append(file)
+        data = (folder / file).read_bytes()
+        self.reply(200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path, copy_of):
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        folder = copy_of("sdar_moe")
+        for unneeded in ("modeling_sdar.py", "pytorch_model.bin", "vocab.json", "old.safetensors"):
+            (folder / unneeded).write_text("unneeded")
+        server.push("main", folder)
+        yield server
+        server.shutdown()
+
+
+def fetch(revision=None, name=NAME, **options):
+    return open_checkpoint(EngineConfig(model=name, revision=revision), **options)
+
+
+def test_only_the_files_that_are_needed_are_downloaded_and_only_once(hub):
+    assert fetch(weights=False).spec.block_size == 16
+    assert sorted(hub.downloads) == [
+        "chat_template.jinja",
+        "config.json",
+        "generation_config.json",
+        "model.safetensors.index.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ]
+    hub.downloads.clear()
+    events = []
+    checkpoint = fetch(progress=events.append)
+    fetch()
+    assert hub.downloads == [file.name for file in checkpoint.weight_files]
+    assert checkpoint.fingerprint() == opened("sdar_moe").fingerprint()
+    done = [event.done for event in events]
+    assert done == sorted(done)
+    assert done[-1] == events[0].total == sum(f.stat().st_size for f in checkpoint.weight_files)
+
+
+def test_a_revision_chooses_the_files_and_a_branch_is_followed(hub, copy_of):
+    first = fetch(weights=False)
+    hub.push("main", copy_of("sdar_moe", "newer").edit(rope_theta=7))
+    assert fetch(weights=False).spec.rope_theta == 7
+    assert fetch(first.folder.name, weights=False).spec == first.spec
+
+
+def test_the_cache_stands_in_for_an_unreachable_hub(hub):
+    online = fetch()
+    hub.up = False
+    offline = fetch()
+    assert offline.spec == online.spec
+    assert WeightReader(offline, "cpu", torch.float32).norm().shape == (32,)
+
+
+@pytest.mark.parametrize("partly_cached", [False, True])
+def test_an_unreachable_hub_says_what_to_do(hub, partly_cached):
+    if partly_cached:
+        fetch(weights=False)
+    hub.up = False
+    with pytest.raises(CheckpointError, match=r"cannot download.*network.*name its folder"):
+        fetch()
+
+
+def test_an_unknown_model_or_revision_is_named(hub):
+    with pytest.raises(CheckpointError, match="maker/typo is neither a folder nor a model"):
+        fetch(name="maker/typo")
+    with pytest.raises(CheckpointError, match="no revision 'v9'"):
+        fetch("v9")
+
+
+def test_a_model_that_will_be_refused_costs_no_weights(hub, copy_of):
+    hub.push("main", copy_of("sdar_moe", "other").edit(model_type="qwen3_moe"))
+    with pytest.raises(CheckpointError, match="autoregressive"):
+        fetch()
+    assert not any(file.endswith(".safetensors") for file in hub.downloads)
+
+
+def test_the_progress_callback_can_abort_a_download(hub):
+    def abort(progress):
+        if progress.done:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        fetch(progress=abort)
+    assert fetch().fingerprint() == opened("sdar_moe").fingerprint()
