@@ -74,7 +74,10 @@ def describe_exit(status: int) -> str:
 
 def tail(log: Path, lines: int = 12) -> str:
     """The end of a log, indented, to go under an error message."""
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - 16_384))
-        text = file.read().decode(errors="replace")
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 16_384))
+            text = file.read().decode(errors="replace")
+    except OSError as error:
+        text = f"({error.strerror})"
     return "\n".join(f"    {line}" for line in text.splitlines()[-lines:])

@@ -94,7 +94,7 @@ def _fetch(package: str, major: int, *, variable: str) -> Path:
                 "no trusted certificates were found; install ca-certificates or set SSL_CERT_FILE"
             )
         raise LaunchError(
-            f"{package} {major} is not installed, and fetching it from conda-forge failed: {cause}\n"
+            f"{package} {major} is not installed, and fetching it failed: {cause}\n"
             f"Check the network and run this again, install it with your system's package manager, "
             f"or set {variable} to a server of your own."
         ) from error

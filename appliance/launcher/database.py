@@ -1,0 +1,49 @@
+"""What the launcher does in the database. Import it only once Django is set up."""
+
+import io
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from django.core.management import call_command
+from django.db import DatabaseError, connection, transaction
+from django.db.models import Q
+
+from appliance.launcher.data import write_private
+from appliance.models import EngineState, ModelConfig
+
+
+def prepare(first_use: Path) -> None:
+    """Migrates, and on first use makes the credentials and saves them in `first_use`."""
+    call_command("migrate", interactive=False, verbosity=0, skip_checks=True)
+    # The database keeps only their hashes, so they reach the disk before it commits.
+    with transaction.atomic():
+        output = io.StringIO()
+        call_command("bootstrap", stdout=output, skip_checks=True)
+        made = json.loads(output.getvalue())
+        if made.pop("first_use"):
+            write_private(first_use, {"version": 1, **made})
+
+
+def engines(workers: Mapping[str, int]) -> list[EngineState]:
+    """What the workers of these names and process ids report; nothing while Postgres is away."""
+    ours = Q(pk__in=[])
+    for name, pid in workers.items():
+        ours |= Q(worker__name=name, worker__pid=pid)
+    try:
+        return list(EngineState.objects.live().filter(ours).select_related("worker", "model"))
+    except DatabaseError:
+        return []
+    finally:
+        connection.close()
+
+
+def is_served(name: str, workers: Iterable[str]) -> bool:
+    model = ModelConfig.objects.filter(name=name).first()
+    return model is not None and any(model.runs_on(worker) for worker in workers)
+
+
+def disconnect() -> None:
+    """Before Postgres stops, or the pool would try to reconnect and complain."""
+    connection.close()
+    connection.close_pool()  # type: ignore[attr-defined]

@@ -1,0 +1,31 @@
+"""Checks the servers that the operator names, so that a wrong URL fails at once and plainly."""
+
+import psycopg
+import redis
+
+from appliance import environment
+from appliance.launcher.errors import LaunchError
+
+
+def check_postgres(url: str) -> None:
+    name = environment.database(url)["NAME"]  # refuses a malformed URL without quoting it
+    try:
+        psycopg.connect(url, dbname=name, connect_timeout=10).close()
+    except psycopg.Error as error:
+        raise _unreachable("Postgres", "DATABASE_URL", error) from error
+
+
+def check_redis(url: str) -> None:
+    client_url, _ = environment.redis_urls(url)
+    try:
+        with redis.Redis.from_url(client_url, socket_connect_timeout=10) as client:
+            client.ping()
+    except (redis.RedisError, ValueError) as error:
+        raise _unreachable("Redis", "REDIS_URL", error) from error
+
+
+def _unreachable(server: str, variable: str, error: Exception) -> LaunchError:
+    return LaunchError(
+        f"Cannot use the {server} that {variable} names: {str(error).strip()}\n"
+        f"Start that server, correct {variable}, or unset it to use the embedded {server}."
+    )

@@ -1,0 +1,121 @@
+"""`up`: the whole appliance on one machine, as children of this process."""
+
+import os
+import re
+import socket
+import time
+from contextlib import ExitStack, suppress
+from typing import NoReturn
+
+import django
+from django.conf import settings
+
+from appliance import environment
+from appliance.launcher import process
+from appliance.launcher.address import Address
+from appliance.launcher.data import DataFolder
+from appliance.launcher.devices import worker_devices
+from appliance.launcher.errors import LaunchError
+from appliance.launcher.external import check_postgres, check_redis
+from appliance.launcher.first_use import MODEL, FirstUse
+from appliance.launcher.progress import ProgressPrinter
+from appliance.launcher.servers import Postgres, Redis, Server
+from appliance.launcher.supervisor import Role, Supervisor
+
+TICK_SECONDS = 0.25
+EXIT_SECONDS = 5  # for a worker to leave, once it has drained
+
+
+def up(data: DataFolder, host: str, port: int) -> NoReturn:
+    """Serves until a signal, which unwinds the stack: what started last stops first."""
+    with ExitStack() as stack:
+        stack.enter_context(data.claim())
+        address = Address.free(host, port)
+        print(f"Starting Maskfall with its data in {data.path}")
+        servers = _start_servers(data, stack)
+        _allow_host(address)
+        django.setup()
+        from appliance.launcher import database
+
+        stack.callback(database.disconnect)
+        database.prepare(data.first_use)
+        shared = ("DATABASE_URL", "REDIS_URL")
+        data.announce(address.url, {name: os.environ[name] for name in shared})
+
+        listen = ["web", "--host", address.host, "--port", str(address.port)]
+        web = Role("web", listen, data.log("web"))
+        workers = [_worker(device, data) for device in worker_devices()]
+        roles = [web, *workers, Role("beat", ["beat"], data.log("beat"))]
+        stack.callback(_stop, roles)
+        for role in roles:
+            role.start()
+        _wait_for_web(web, address)
+
+        supervisor, printer = Supervisor([*servers, *roles]), ProgressPrinter()
+
+        def tick() -> set[str]:
+            """Looks after everything for a moment. Returns the states of the starter's engines."""
+            time.sleep(TICK_SECONDS)
+            supervisor.tend()
+            engines = database.engines({w.name: w.process.pid for w in workers if w.process})
+            printer.show(engines)
+            crashed = {"failed" for worker in workers if worker.process is None}
+            return crashed | {engine.state for engine in engines if engine.model.name == MODEL}
+
+        if data.first_use.exists():
+            first_use = FirstUse(data.first_use, address)
+            if database.is_served(MODEL, [worker.name for worker in workers]):
+                first_use.run_job_when_ready(tick)
+            first_use.finish()
+        print(f"Maskfall is running at {address.url}/ and Ctrl-C stops it.")
+        while True:
+            tick()
+
+
+def _start_servers(data: DataFolder, stack: ExitStack) -> list[Server]:
+    """Starts those that the environment does not name, and then names them there."""
+    servers: list[Server] = []
+    for variable, check, server in (
+        ("DATABASE_URL", check_postgres, Postgres(data.postgres, data.log("postgres"))),
+        ("REDIS_URL", check_redis, Redis(data.redis, data.log("redis"))),
+    ):
+        if url := os.environ.get(variable):
+            check(url)
+        else:
+            servers.append(stack.enter_context(server))
+            os.environ[variable] = server.url
+    return servers
+
+
+def _allow_host(address: Address) -> None:
+    # Whoever listens on every interface will be reached by names that we cannot know.
+    default = ["*"] if address.everywhere else ["localhost", socket.gethostname()]
+    names = environment.names("MASKFALL_ALLOWED_HOSTS", default)
+    os.environ["MASKFALL_ALLOWED_HOSTS"] = ",".join([*names, address.local_name])
+
+
+def _worker(device: str, data: DataFolder) -> Role:
+    """Its name stays the same from run to run, so that models assigned to it come back."""
+    suffix = device.replace(":", "")
+    name = f"{re.sub(r'[^A-Za-z0-9.-]', '-', socket.gethostname())}-{suffix}"
+    return Role(name, ["worker", "--device", device, "--name", name], data.log(f"worker-{suffix}"))
+
+
+def _wait_for_web(web: Role, address: Address) -> None:
+    while web.process is not None and web.process.poll() is None:
+        try:
+            address.call("/healthz")
+        except LaunchError:
+            time.sleep(0.1)
+        else:
+            return
+    raise LaunchError(
+        f"The web process did not start. The end of {web.log}:\n{process.tail(web.log)}"
+    )
+
+
+def _stop(roles: list[Role]) -> None:
+    with suppress(OSError):  # the terminal may be gone
+        print("\nStopping. Ctrl-C again does not wait for running jobs; they rerun next time.")
+    running = [role.process for role in roles if role.process is not None]
+    process.stop(running, grace=settings.DRAIN_SECONDS + EXIT_SECONDS)
