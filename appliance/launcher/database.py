@@ -15,11 +15,11 @@ from appliance.models import EngineState, ModelConfig
 
 def prepare(first_use: Path) -> None:
     """Migrates, and on first use makes the credentials and saves them in `first_use`."""
-    call_command("migrate", interactive=False, verbosity=0, skip_checks=True)
+    call_command("migrate", interactive=False, verbosity=0)
     # The database keeps only their hashes, so they reach the disk before it commits.
     with transaction.atomic():
         output = io.StringIO()
-        call_command("bootstrap", stdout=output, skip_checks=True)
+        call_command("bootstrap", stdout=output)
         made = json.loads(output.getvalue())
         if made.pop("first_use"):
             write_private(first_use, {"version": 1, **made})

@@ -209,7 +209,8 @@ def _lend(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         _wait_for_lock(descriptor, folder)
         folder.chmod(0o700)  # Postgres insists, and a copy or a mounted volume may have lost it
         environment = {key: value for key, value in os.environ.items() if not key.startswith("PG")}
-        options = {"pass_fds": [descriptor], "cwd": "/", "env": environment | {"LC_ALL": "C"}}
+        environment["LC_ALL"] = "C"
+        options: dict[str, Any] = {"pass_fds": [descriptor], "cwd": "/", "env": environment}
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")
             options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}

@@ -10,7 +10,6 @@ from typing import NoReturn
 import django
 from django.conf import settings
 
-from appliance import environment
 from appliance.launcher import process
 from appliance.launcher.address import Address
 from appliance.launcher.data import DataFolder
@@ -33,7 +32,8 @@ def up(data: DataFolder, host: str, port: int) -> NoReturn:
         address = Address.free(host, port)
         print(f"Starting Maskfall with its data in {data.path}")
         servers = _start_servers(data, stack)
-        _allow_host(address)
+        if os.environ.get("MASKFALL_ALLOWED_HOSTS"):  # or it would shut our own calls out
+            os.environ["MASKFALL_ALLOWED_HOSTS"] += f",{address.local_name}"
         django.setup()
         from appliance.launcher import database
 
@@ -85,13 +85,6 @@ def _start_servers(data: DataFolder, stack: ExitStack) -> list[Server]:
             servers.append(stack.enter_context(server))
             os.environ[variable] = server.url
     return servers
-
-
-def _allow_host(address: Address) -> None:
-    # Whoever listens on every interface will be reached by names that we cannot know.
-    default = ["*"] if address.everywhere else ["localhost", socket.gethostname()]
-    names = environment.names("MASKFALL_ALLOWED_HOSTS", default)
-    os.environ["MASKFALL_ALLOWED_HOSTS"] = ",".join([*names, address.local_name])
 
 
 def _worker(device: str, data: DataFolder) -> Role:

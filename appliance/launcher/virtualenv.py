@@ -32,7 +32,7 @@ def enter_venv(*, dev: bool) -> None:
                 _check_writable(ROOT)
                 print(f"Creating {VENV}", file=sys.stderr)
                 venv.create(VENV, clear=True, symlinks=True)
-        os.execv(python, [python, *sys.argv])
+        os.execv(python, [str(python), *sys.argv])
 
     groups = ["control", "engine"]
     if has_nvidia_gpu():
@@ -103,7 +103,7 @@ def _ensure_pip() -> None:
     if any(_site_packages().glob("pip-*.dist-info")):
         return
     # Debian and Ubuntu ship Python without ensurepip, but the system's own pip can stand in.
-    system_pip = [Path(sys.executable).resolve(), "-m", "pip", "--python", sys.executable]
+    system_pip = [os.path.realpath(sys.executable), "-m", "pip", "--python", sys.executable]
     for argv in ([sys.executable, "-I", "-m", "ensurepip"], [*system_pip, "install", "pip"]):
         if process.run(argv)[0] == 0:
             return
