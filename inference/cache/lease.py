@@ -1,0 +1,71 @@
+"""One request's hold on the cache."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from inference.cache.config import TIERS
+from inference.cache.keys import pack_tokens, page_key, root_key
+from inference.cache.tier import Entry
+from inference.cache.transfers import Transfer
+
+
+class Acquired(Enum):
+    READY = auto()
+    LOADING = auto()  # ask again; others may overtake
+    NO_ROOM = auto()  # nothing was taken
+
+
+class Lease:
+    """Callers read `slots`, `matched`, `keys`, `cached_tokens` and `missed_tokens`."""
+
+    def __init__(
+        self, tokens: Sequence[int], page_size: int, reusable: int, salt: str | None, priority: int
+    ) -> None:
+        self.slots: list[int] = []  # the device slot of each page
+        self.matched = 0  # leading tokens whose KV came from the cache
+        self.keys: list[bytes] = []  # of every full page known so far
+        self.cached_tokens = dict.fromkeys(TIERS, 0)
+        self.missed_tokens: dict[str, int] = {}
+
+        self.length = len(tokens)
+        self.page_size = page_size
+        self.priority = priority
+        self.reusable_pages = max(0, min(reusable, self.length)) // page_size
+        self.packed: list[bytes] = []  # the tokens of each key
+        self.entries: list[Entry] = []  # the leading pages of `slots`, shared and pinned
+        self.spare: list[int] = []  # taken, and joining `slots` when `blockers` have ended
+        self.blockers: list[Transfer] = []
+        self.load: Transfer | None = None  # from host
+        self.fetch: Transfer | None = None  # from storage
+        self.prefetched = range(0)  # pages brought from storage to host while it was queued
+        self.admitted_at: float | None = None
+        self.advanced_at = 0.0
+        self.ready = False
+        self._root = root_key(salt)
+        self.extend(tokens, self.length // page_size)
+        self.write_receipt(0, 0, 0, {})
+
+    def extend(self, tokens: Sequence[int], pages: int) -> None:
+        """Works out the keys of the first `pages` pages."""
+        packed = pack_tokens(tokens[len(self.keys) * self.page_size : pages * self.page_size])
+        key = self.keys[-1] if self.keys else self._root
+        width = 4 * self.page_size
+        for start in range(0, len(packed), width):
+            self.packed.append(packed[start : start + width])
+            key = page_key(key, self.packed[-1])
+            self.keys.append(key)
+
+    def write_receipt(self, device: int, host: int, storage: int, lost: dict[str, int]) -> None:
+        """In pages: the hits in each tier, and those that should have been hits, by reason."""
+        size = self.page_size
+        hits = device + host + storage
+        self.matched = hits * size
+        self.cached_tokens = {
+            "device": device * size,
+            "host": host * size,
+            "storage": storage * size,
+        }
+        missed = {reason: pages * size for reason, pages in lost.items()}
+        missed["not_stored"] = (self.reusable_pages - hits - sum(lost.values())) * size
+        missed["partial_page"] = self.length - self.reusable_pages * size
+        self.missed_tokens = {reason: tokens for reason, tokens in missed.items() if tokens}

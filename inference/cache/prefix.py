@@ -1,0 +1,402 @@
+"""The KV cache as the scheduler sees it: match, publish, release. No torch.
+
+One thread makes all calls, and none of them blocks but `drain`, `flush` and `close`.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+from inference.cache.config import TIERS, CacheConfig
+from inference.cache.lease import Acquired, Lease
+from inference.cache.page import Page
+from inference.cache.policies import WRITE_AT_HITS, prefetch_allowance
+from inference.cache.ports import Copier, Listener, Storage
+from inference.cache.prefetch import Prefetcher
+from inference.cache.tier import Entry, Tier
+from inference.cache.transfers import Transfer, Transfers, places
+from inference.cache.writer import Writer
+from inference.checks import choose
+
+__all__ = ["Acquired", "Lease", "PrefixCache"]
+
+CLAIM_SECONDS = 10.0  # how long others wait for a request that has stopped encoding
+FLUSH_SECONDS = 5.0
+CLOSE_SECONDS = 30.0
+NAP_SECONDS = 0.0002
+
+
+class PrefixCache:
+    def __init__(
+        self,
+        config: CacheConfig,
+        *,
+        page_size: int,
+        device_slots: int,
+        host_slots: int,
+        copier: Copier,
+        storage: Storage | None = None,
+        listener: Listener | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.config = config
+        self.page_size = page_size
+        self.device = Tier("device", device_slots, config.eviction_policy, listener)
+        self.host = Tier("host", host_slots, config.eviction_policy, listener)
+        self._copier = copier
+        self._storage = storage
+        self._listener = listener
+        self._clock = clock
+        self._transfers = Transfers()
+        tiers = (self.device, self.host, self._transfers)
+        self._writer = Writer(*tiers, copier, storage, listener, clock)
+        self._prefetcher = Prefetcher(*tiers, storage, self._record)
+        self._leases: set[Lease] = set()
+        self._claims: dict[bytes, Lease] = {}  # pages that a lease is loading or about to encode
+        self._ticks = count()
+        self._hit_tokens: Counter[str] = Counter()
+        self._incidents: Counter[str] = Counter()
+        self._closed = False
+
+    def lease(
+        self, tokens: Sequence[int], *, reusable: int, salt: str | None = None, priority: int = 0
+    ) -> Lease:
+        """At most `reusable` leading tokens may come from the cache. Holds nothing yet."""
+        lease = Lease(tokens, self.page_size, reusable, salt, priority)
+        self._leases.add(lease)
+        self._prefetcher.add(lease)
+        return lease
+
+    def acquire(self, lease: Lease) -> Acquired:
+        """Brings the longest stored prefix to the device, and takes slots for the other tokens."""
+        if lease.ready:
+            return Acquired.READY
+        if lease.admitted_at is None:
+            if (refusal := self._admit(lease)) is not None:
+                return refusal
+        elif lease.fetch is not None and not lease.fetch.ended:
+            tokens = len(lease.fetch.writes) * self.page_size
+            if self._clock() - lease.admitted_at >= prefetch_allowance(self.config, tokens):
+                self._transfers.cancel(lease.fetch)
+        if not self._settle(lease):
+            return Acquired.LOADING
+        self._adopt(lease)
+        return Acquired.READY
+
+    def grow(self, lease: Lease, pages: int) -> Acquired:
+        """Extends `lease.slots` to `pages` slots, all or nothing."""
+        if pages <= len(lease.slots):
+            return Acquired.READY
+        wanted = pages - len(lease.slots) - len(lease.spare)
+        if wanted > self.device.room:
+            self._unclaim(lease)
+            return Acquired.NO_ROOM
+        self._take(lease, wanted)
+        if not self._settle(lease):
+            return Acquired.LOADING
+        wanted = pages - len(lease.slots)
+        lease.slots += lease.spare[:wanted]
+        del lease.spare[:wanted]
+        return Acquired.READY
+
+    def publish(self, lease: Lease, tokens: Sequence[int], encoded: int) -> None:
+        """Shares the full pages of `tokens[:encoded]`, which are final and have their KV."""
+        lease.advanced_at = self._clock()
+        start, pages = len(lease.entries), encoded // self.page_size
+        if pages > start:
+            lease.extend(tokens, pages)
+            self._share(lease, pages)
+            self._write(lease.entries[start:])
+
+    def release(self, lease: Lease) -> None:
+        """At any state, once, and only when no forward pass in flight uses its slots."""
+        self._leases.remove(lease)
+        self._unclaim(lease)
+        self._prefetcher.stop(lease)
+        for transfer in (lease.fetch, lease.load):
+            if transfer is not None:
+                self._transfers.cancel(transfer)
+        now = next(self._ticks)
+        for entry, slot in zip(lease.entries, lease.slots, strict=False):
+            self._touch(entry.page, now)
+            self.device.unpin(entry, slot)
+        self.device.free += lease.slots[len(lease.entries) :] + lease.spare
+        lease.entries, lease.spare = [], []
+
+    def poll(self, wait: float = 0) -> None:
+        """Lands finished copies, waiting up to `wait` seconds for one if any is under way."""
+        self._prefetcher.poll()
+        deadline = time.monotonic() + wait
+        while self._transfers.pending and not self._land() and time.monotonic() < deadline:
+            time.sleep(NAP_SECONDS)
+        if self._listener is not None:
+            self._listener.send()
+
+    def drain(self, timeout: float = math.inf) -> None:
+        """Waits for every copy. Storage that hangs fails its jobs, so this ends."""
+        deadline = time.monotonic() + timeout
+        while self._transfers.pending and time.monotonic() < deadline:
+            if not self._land():
+                time.sleep(NAP_SECONDS)
+        if self._listener is not None:
+            self._listener.send()
+
+    def flush(self, tier: str) -> bool:
+        """Empties a tier of all that is not in use. False if storage could not be emptied."""
+        tier = choose("tier", tier, TIERS)
+        self.drain(FLUSH_SECONDS)
+        emptied = True
+        if tier == "storage":
+            emptied = self._clear_storage()
+        else:
+            memory = self.device if tier == "device" else self.host
+            memory.discard(memory.entries.values())
+        if self._listener is not None:
+            remaining = [(t.name, e) for t in (self.device, self.host) for e in t.entries.values()]
+            # What storage held cannot be listed, so listeners start afresh.
+            if tier == "storage" or (not remaining and self._storage is None):
+                self._listener.cleared()
+                for name, entry in remaining:
+                    if entry.landed:
+                        self._listener.stored(name, entry.page)
+            self._listener.send()
+        return emptied
+
+    def set_policies(
+        self,
+        *,
+        eviction_policy: str | None = None,
+        write_policy: str | None = None,
+        prefetch_policy: str | None = None,
+        prefetch_timeout_base: float | None = None,
+        prefetch_timeout_per_ki_token: float | None = None,
+    ) -> None:
+        """Keeps every page. If one value is invalid, nothing changes."""
+        changes: dict[str, Any] = {
+            "eviction_policy": eviction_policy,
+            "write_policy": write_policy,
+            "prefetch_policy": prefetch_policy,
+            "prefetch_timeout_base": prefetch_timeout_base,
+            "prefetch_timeout_per_ki_token": prefetch_timeout_per_ki_token,
+        }
+        self.config = replace(self.config, **{k: v for k, v in changes.items() if v is not None})
+        self.device.set_policy(self.config.eviction_policy)
+        self.host.set_policy(self.config.eviction_policy)
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """Tier -> measure -> value. Every measure is always there; see docs/cache.md."""
+        size, writer, prefetcher = self.page_size, self._writer, self._prefetcher
+        stats = {
+            tier.name: {
+                "capacity_tokens": tier.capacity * size,
+                "used_tokens": (tier.capacity - len(tier.free)) * size,
+                "cached_tokens": len(tier.entries) * size,
+                "pinned_tokens": (tier.capacity - tier.room) * size,
+                "hit_tokens": self._hit_tokens[tier.name],
+                "written_tokens": tier.pages["written"] * size,
+                "evicted_tokens": tier.pages["evicted"] * size,
+                "dropped_tokens": tier.pages["dropped"] * size,
+            }
+            for tier in (self.device, self.host)
+        }
+        stats["storage"] = {
+            "backlog_tokens": len(writer.storing) * size,
+            "hit_tokens": self._hit_tokens["storage"],
+            "written_tokens": writer.pages["written"] * size,
+            "dropped_tokens": writer.pages["dropped"] * size,
+            "prefetched_tokens": prefetcher.pages * size,
+            "read_errors": self._incidents["storage_error"] + prefetcher.errors,
+            "write_errors": writer.errors,
+            "timeouts": self._incidents["prefetch_timed_out"],
+        }
+        return stats
+
+    def close(self) -> None:
+        """Finishes the writes to storage, those that write_back has put off included."""
+        if self._closed:
+            return
+        self._closed = True
+        deadline = time.monotonic() + CLOSE_SECONDS
+        try:
+            for lease in list(self._leases):
+                self.release(lease)
+            self.drain(deadline - time.monotonic())
+            for _ in self._writer.store_owed():
+                self.drain(deadline - time.monotonic())
+                if time.monotonic() > deadline:
+                    break
+            self._writer.abandon()
+        finally:
+            for part in (self._storage, self._copier, self._listener):
+                if part is not None:
+                    part.close()
+
+    def check(self) -> None:
+        """Asserts the invariants: every slot has one owner, and every pin a holder."""
+        leases = self._leases
+        self.device.check(
+            [slot for lease in leases for slot in lease.slots[len(lease.entries) :] + lease.spare],
+            [pin for lease in leases for pin in zip(lease.entries, lease.slots, strict=False)],
+        )
+        self.host.check(self._prefetcher.slots, [])
+        assert set(self._claims.values()) <= leases
+        for key, entry in self.host.entries.items():
+            assert self.device.entries.get(key, entry).page is entry.page
+            assert entry.landed or self._transfers.pending
+
+    def _admit(self, lease: Lease) -> Acquired | None:
+        """Takes all the slots that the lease needs and starts its copies, or says why not."""
+        now = self._clock()
+        chain = lease.keys[: lease.reusable_pages]
+        found = self.device.match(chain)
+        if len(found) < len(chain):
+            maker = self._claims.get(chain[len(found)])
+            if (
+                maker
+                and maker.priority >= lease.priority
+                and now < maker.advanced_at + CLAIM_SECONDS
+            ):
+                return Acquired.LOADING
+        wanted = -(-lease.length // self.page_size) - len(found)
+        if wanted > self.device.room - sum(not entry.pins for entry in found):
+            return Acquired.NO_ROOM
+        if not self._prefetcher.stop(lease):
+            return Acquired.LOADING
+
+        lease.admitted_at = lease.advanced_at = now
+        lease.slots = [entry.slot for entry in found]
+        self._share(lease, len(found))
+        self._claims.update(dict.fromkeys(lease.keys[len(found) :], lease))
+        in_host = self.host.match(chain)[len(found) :]
+        # Making room on the device may write to the host, which must not evict these for it.
+        for entry in in_host[-1:]:
+            self.host.pin(entry, entry.slot)
+        self._take(lease, wanted)
+        for entry in in_host[-1:]:
+            self.host.unpin(entry, entry.slot)
+
+        if in_host:
+            sources, slots = [entry.slot for entry in in_host], lease.spare[: len(in_host)]
+            copy = partial(self._copier.copy, "host", sources, slots)
+            load = Transfer(copy, reads=places("host", sources), writes=places("device", slots))
+            lease.load = self._transfers.add(load)
+        slots = lease.spare[len(in_host) : len(chain) - len(found)]
+        if slots and self._storage is not None:
+            read = partial(self._storage.read, chain, "device", slots)
+            lease.fetch = self._transfers.add(Transfer(read, writes=places("device", slots)))
+        lease.blockers += [transfer for transfer in (lease.load, lease.fetch) if transfer]
+        return None
+
+    def _adopt(self, lease: Lease) -> None:
+        """Shares what has arrived, and writes the receipt."""
+        load, fetch = lease.load, lease.fetch
+        on_device = len(lease.entries)
+        loaded, fetched = load.moved if load else 0, fetch.moved if fetch else 0
+        lost: dict[str, int] = {}
+        if load is not None and loaded < len(load.writes):
+            lost["copy_failed"] = len(load.writes) - loaded + fetched
+            fetched = 0
+        elif fetch is not None and (fetch.failed or fetch.cancelled):
+            # Pages that storage is known to lack were not lost to its faults.
+            expected = lease.reusable_pages if fetch.found is None else fetch.found
+            if (pages := expected - on_device - loaded - fetched) > 0:
+                reason = "storage_error" if fetch.failed else "prefetch_timed_out"
+                lost[reason] = pages
+                self._incidents[reason] += 1
+        early = sum(index in lease.prefetched for index in range(on_device, on_device + loaded))
+        lease.write_receipt(on_device, loaded - early, fetched + early, lost)
+        self._hit_tokens.update(lease.cached_tokens)
+
+        lease.slots += lease.spare
+        lease.spare, lease.load, lease.fetch = [], None, None
+        lease.ready, lease.advanced_at = True, self._clock()
+        self._share(lease, on_device + loaded + fetched)
+        for entry in lease.entries[on_device + loaded :]:
+            entry.page.stored = True
+        for entry in lease.entries[on_device:]:
+            entry.page.hits = max(entry.page.hits, 2)  # whoever made it, and this request
+            self._touch(entry.page, entry.page.last_used)
+        self._write(lease.entries)
+
+    def _take(self, lease: Lease, wanted: int) -> None:
+        slots = self.device.take(wanted, before_evict=self._write_back)
+        lease.spare += slots
+        lease.blockers += self._transfers.claim(places("device", slots))
+
+    def _settle(self, lease: Lease) -> bool:
+        """Whether the copies that the lease waits for have ended."""
+        if lease.blockers:
+            self._land()
+        lease.blockers = [transfer for transfer in lease.blockers if not transfer.ended]
+        return not lease.blockers
+
+    def _land(self) -> bool:
+        landed = self._transfers.land()
+        self._writer.give_way()
+        return landed
+
+    def _share(self, lease: Lease, pages: int) -> None:
+        """Makes the lease a user of its first `pages` pages, adding those that are new."""
+        now = next(self._ticks)
+        for index in range(len(lease.entries), pages):
+            key, slot = lease.keys[index], lease.slots[index]
+            if (entry := self.device.entries.get(key)) is None:
+                entry = self.device.add(self._record(lease, index), slot)
+                entry.page.owed = self.config.write_policy == "write_back"
+                self.device.land(entry)
+                self._claims.pop(key, None)
+            self.device.pin(entry, slot)
+            lease.entries.append(entry)
+            page = entry.page
+            page.hits += 1
+            # Under the priority policy, an answer leaves before its prompt.
+            in_prompt = index < lease.length // self.page_size
+            page.priority = max(page.priority, lease.priority + in_prompt)
+            self._touch(page, now)
+
+    def _record(self, lease: Lease, index: int) -> Page:
+        """The record of the lease's page `index`, whose parent is in a memory tier."""
+        key = lease.keys[index]
+        if entry := self.device.entries.get(key) or self.host.entries.get(key):
+            return entry.page
+        parent = self._record(lease, index - 1) if index else None
+        now = next(self._ticks)
+        return Page(key, parent, lease.packed[index], now, now, lease.priority, hits=0)
+
+    def _touch(self, page: Page, now: int) -> None:
+        """For a page that is pinned on the device, where it has no place in the order."""
+        page.last_used = now
+        if (entry := self.host.entries.get(page.key)) is not None:
+            self.host.reorder(entry)
+
+    def _write(self, entries: list[Entry]) -> None:
+        """Applies the write policy to a run of pages that has just been used."""
+        threshold = WRITE_AT_HITS[self.config.write_policy]
+        if due := [entry.page for entry in entries if entry.page.hits >= threshold]:
+            self._writer.write_down(due[-1], len(due))
+
+    def _write_back(self, page: Page) -> None:
+        if page.owed or self.config.write_policy == "write_back":
+            self._writer.write_down(page)
+
+    def _unclaim(self, lease: Lease) -> None:
+        for key in lease.keys:
+            if self._claims.get(key) is lease:
+                del self._claims[key]
+
+    def _clear_storage(self) -> bool:
+        if self._storage is None:
+            return True
+        self._writer.abandon()
+        for tier in (self.device, self.host):
+            for entry in tier.entries.values():
+                entry.page.stored = False
+        clearing = self._transfers.add(Transfer(self._storage.clear))
+        while not clearing.ended:
+            self.poll(wait=0.01)
+        return not clearing.failed

@@ -1,0 +1,56 @@
+"""How much host memory this process may still take."""
+
+from pathlib import Path
+
+from inference.errors import CapacityError
+
+GIB = 2**30
+HEADROOM = 0.1  # of what is available, left for the rest of the process
+# For cgroup v2 and v1: where it is mounted, the limit, the use, and the reclaimable part of that.
+CGROUPS = {
+    "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    "memory": (
+        "sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+}
+
+
+def check_fits(tokens: int, bytes_per_token: float) -> None:
+    needed, available = tokens * bytes_per_token, available_bytes()
+    allowed = available * (1 - HEADROOM)
+    if needed > allowed:
+        raise CapacityError(
+            f"host_tokens={tokens} needs {needed / GIB:.2f} GiB of host memory, but "
+            f"{available / GIB:.2f} GiB are available. "
+            f"At most {int(allowed / bytes_per_token)} tokens fit."
+        )
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """The least of what the machine and each enclosing control group has left."""
+    left = [_table(root / "proc/meminfo")["MemAvailable:"] * 1024]
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        for controller in CGROUPS.keys() & controllers.split(","):
+            mount, limit_file, use_file, reclaimable = CGROUPS[controller]
+            group = Path(path.lstrip("/"))
+            for folder in (root / mount / part for part in (group, *group.parents)):
+                limit, use = _read(folder / limit_file), _read(folder / use_file)
+                if limit.isdigit() and use.isdigit():
+                    cache = _table(folder / "memory.stat").get(reclaimable, 0)
+                    left.append(int(limit) - int(use) + cache)
+    return max(0, min(left))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {row[0]: int(row[1]) for row in map(str.split, _read(path).splitlines())}

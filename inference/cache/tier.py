@@ -1,0 +1,176 @@
+"""One memory tier: which page is in which slot, which are in use, and which leaves next."""
+
+import heapq
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from itertools import count
+
+from inference.cache.page import Page
+from inference.cache.policies import EVICTION_KEYS, Rank
+from inference.cache.ports import Listener
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    page: Page
+    slot: int
+    landed: bool = False
+    children: int = 0
+    # Slot -> users. Requests that computed the same page side by side each use their own slot.
+    # `slot` is always one of them, so the tier never holds more for a request than it uses.
+    pins: dict[int, int] = field(default_factory=dict)
+
+
+class Tier:
+    """A page's parent is always in the tier too, so only leaves are evicted."""
+
+    def __init__(self, name: str, capacity: int, policy: str, listener: Listener | None) -> None:
+        self.name = name
+        self.capacity = capacity
+        self.entries: dict[bytes, Entry] = {}  # parents come before their children
+        self.free = deque(range(capacity))
+        self.pinned = 0
+        self.pages: Counter[str] = Counter()  # pages written, evicted and dropped so far
+        self._listener = listener
+        self._rank = EVICTION_KEYS[policy]
+        # The unpinned leaves, each with the ticket of its one valid place in the heap.
+        self._leaves: dict[Entry, int] = {}
+        self._heap: list[tuple[Rank, int, Entry]] = []
+        self._tickets = count()
+
+    @property
+    def room(self) -> int:
+        """Slots that are free or can be freed, given that users pin whole chains."""
+        return len(self.free) + len(self.entries) - self.pinned
+
+    def match(self, keys: Iterable[bytes]) -> list[Entry]:
+        found = []
+        for key in keys:
+            if (entry := self.entries.get(key)) is None:
+                break
+            found.append(entry)
+        return found
+
+    def take(
+        self,
+        wanted: int,
+        *,
+        keep: Entry | None = None,
+        before_evict: Callable[[Page], None] | None = None,
+    ) -> list[int]:
+        """Up to `wanted` slots, evicting for them anything but `keep` and its ancestors."""
+        if keep is not None:
+            self.pin(keep, keep.slot)
+        while len(self.free) < wanted and self._leaves:
+            _, ticket, entry = heapq.heappop(self._heap)
+            if self._leaves.get(entry) == ticket:
+                if before_evict is not None:
+                    before_evict(entry.page)
+                self._remove(entry)
+                self.pages["evicted"] += 1
+        if keep is not None:
+            self.unpin(keep, keep.slot)
+        # Sorted, so that neighbouring pages tend to move in one copy.
+        return sorted(self.free.popleft() for _ in range(min(wanted, len(self.free))))
+
+    def add(self, page: Page, slot: int) -> Entry:
+        """Gives the tier a slot from `take`. Call `land` once the bytes are in it."""
+        entry = self.entries[page.key] = Entry(page, slot)
+        if page.parent is not None:
+            parent = self.entries[page.parent.key]
+            parent.children += 1
+            self._leaves.pop(parent, None)
+        self.reorder(entry)
+        return entry
+
+    def land(self, entry: Entry) -> None:
+        if self.holds(entry):
+            entry.landed = True
+            self.pages["written"] += 1
+            if self._listener is not None:
+                self._listener.stored(self.name, entry.page)
+
+    def holds(self, entry: Entry) -> bool:
+        return self.entries.get(entry.page.key) is entry
+
+    def pin(self, entry: Entry, slot: int) -> None:
+        """`slot` is the entry's own, or one from `take` that holds the same page."""
+        if not entry.pins:
+            self.pinned += 1
+            self._leaves.pop(entry, None)
+            if slot != entry.slot:
+                self.free.append(entry.slot)
+                entry.slot = slot
+        entry.pins[slot] = entry.pins.get(slot, 0) + 1
+
+    def unpin(self, entry: Entry, slot: int) -> None:
+        # A pin that was never taken raises here; a count cannot go below zero.
+        if users := entry.pins.pop(slot) - 1:
+            entry.pins[slot] = users
+        elif entry.pins:
+            self.free.append(slot)
+            entry.slot = next(iter(entry.pins))
+        else:
+            self.pinned -= 1
+            self.reorder(entry)
+
+    def reorder(self, entry: Entry) -> None:
+        """Call when the page's record has changed."""
+        if entry.children or entry.pins:
+            return
+        ticket = self._leaves[entry] = next(self._tickets)
+        heapq.heappush(self._heap, (self._rank(entry.page), ticket, entry))
+        if len(self._heap) > 2 * len(self._leaves) + 64:
+            self._rebuild()
+
+    def set_policy(self, policy: str) -> None:
+        if self._rank is not EVICTION_KEYS[policy]:
+            self._rank = EVICTION_KEYS[policy]
+            self._rebuild()
+
+    def discard(self, entries: Iterable[Entry]) -> None:
+        """Removes these and all that descends from them, except what is pinned."""
+        doomed: dict[Page | None, Entry] = {}
+        roots = set(entries)
+        for entry in self.entries.values():
+            if entry in roots or entry.page.parent in doomed:
+                doomed[entry.page] = entry
+        for entry in reversed(doomed.values()):
+            if entry in self._leaves:
+                self._remove(entry)
+
+    def _remove(self, entry: Entry) -> None:
+        page = entry.page
+        del self.entries[page.key], self._leaves[entry]
+        self.free.append(entry.slot)
+        if page.parent is not None:
+            parent = self.entries[page.parent.key]
+            parent.children -= 1
+            self.reorder(parent)
+        if entry.landed and self._listener is not None:
+            self._listener.removed(self.name, page)
+
+    def _rebuild(self) -> None:
+        self._heap = [(self._rank(e.page), ticket, e) for e, ticket in self._leaves.items()]
+        heapq.heapify(self._heap)
+
+    def check(self, private: Iterable[int], pins: Collection[tuple[Entry, int]]) -> None:
+        """Asserts the invariants, given the slots taken but not shared and the pins held."""
+        entries = self.entries.values()
+        shared = [slot for entry in entries for slot in entry.pins or [entry.slot]]
+        owned = sorted([*self.free, *private, *shared])
+        assert owned == list(range(self.capacity)), f"{self.name}: a slot is lost or has two owners"
+        held = {(entry, slot): users for entry in entries for slot, users in entry.pins.items()}
+        assert held == dict(Counter(pins)), f"{self.name}: pins do not match their holders"
+        assert self.pinned == sum(bool(entry.pins) for entry in entries)
+        children = Counter(entry.page.parent for entry in entries)
+        ranks = {ticket: rank for rank, ticket, _ in self._heap}
+        for entry in entries:
+            parent = entry.page.parent
+            assert parent is None or self.entries[parent.key].page is parent
+            assert entry.children == children[entry.page]
+            assert not entry.pins or entry.slot in entry.pins
+            assert (entry in self._leaves) == (not entry.children and not entry.pins)
+        for entry, ticket in self._leaves.items():
+            assert self.holds(entry) and ranks[ticket] == self._rank(entry.page)

@@ -1,0 +1,152 @@
+"""Writes pages down, from the device to host memory and storage, ancestors first."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from inference.cache.page import Page
+from inference.cache.ports import Copier, Listener, Storage
+from inference.cache.tier import Entry, Tier
+from inference.cache.transfers import Transfer, Transfers, places
+
+MAX_BACKLOG = 256  # storage writes under way, each a run of pages that stay where they are
+PATIENCE = 1.0  # seconds from its start during which a storage write may keep a slot from reuse
+
+
+class Writer:
+    def __init__(
+        self,
+        device: Tier,
+        host: Tier,
+        transfers: Transfers,
+        copier: Copier,
+        storage: Storage | None,
+        listener: Listener | None,
+        clock: Callable[[], float],
+    ) -> None:
+        self._device = device
+        self._host = host
+        self._transfers = transfers
+        self._copier = copier
+        self._storage = storage
+        self._listener = listener
+        self._clock = clock
+        self.backlog: dict[Transfer, float] = {}  # storage writes, with when each was asked for
+        self.storing: dict[Page, Transfer] = {}
+        self.pages: Counter[str] = Counter()  # written to storage, and dropped on the way
+        self.errors = 0
+        self._behind = False  # a write was given up, and none has succeeded since
+
+    def write_down(self, page: Page, due: int = 1) -> None:
+        """`page` is on the device. It and the `due - 1` before it count as dropped if they are."""
+        page.owed = False
+        if self._host.capacity:
+            self._to_host(page, due)
+        self._to_storage(page, due)
+
+    def give_way(self) -> None:
+        """Gives up the writes that slow storage has let stand in a request's way."""
+        if not self.backlog:
+            return
+        overdue = self._clock() - (0 if self._behind else PATIENCE)
+        for transfer in [t for t, since in self.backlog.items() if t.wanted and since <= overdue]:
+            self._behind = True
+            self._transfers.cancel(transfer)
+
+    def store_owed(self) -> Iterator[None]:
+        """Stores what write_back has put off, newest first. Yields when it is time to drain."""
+        owed = [entry.page for entry in self._device.entries.values() if entry.page.owed]
+        # Reversed, so that a chain's last page comes first and takes the others with it.
+        for page in sorted(reversed(owed), key=lambda page: -page.last_used):
+            self._to_storage(page, 1)
+            if len(self.backlog) >= MAX_BACKLOG:
+                yield
+        yield
+
+    def abandon(self) -> None:
+        for transfer in reversed(list(self.backlog)):
+            self._transfers.cancel(transfer)
+
+    def _to_host(self, page: Page, due: int) -> None:
+        host = self._host
+        missing = _missing_run(page, lambda page: page.key in host.entries)
+        if not missing:
+            return
+        parent = missing[0].parent
+        slots = host.take(len(missing), keep=parent and host.entries[parent.key])
+        host.pages["dropped"] += min(due, len(missing) - len(slots))
+        if not slots:
+            return
+        entries = [host.add(page, slot) for page, slot in zip(missing, slots, strict=False)]
+        sources = [self._device.entries[entry.page.key].slot for entry in entries]
+        self._transfers.add(
+            Transfer(
+                partial(self._copier.copy, "device", sources, slots),
+                partial(self._copied, entries),
+                reads=places("device", sources),
+                writes=places("host", slots),
+            )
+        )
+
+    def _copied(self, entries: list[Entry], transfer: Transfer) -> None:
+        for entry in entries[: transfer.moved]:
+            self._host.land(entry)
+        if lost := entries[transfer.moved :]:
+            self._host.pages["dropped"] += len(lost)
+            self._host.discard(lost)
+
+    def _to_storage(self, page: Page, due: int) -> None:
+        if self._storage is None:
+            return
+        missing = _missing_run(page, lambda page: page.stored or page in self.storing)
+        if not missing:
+            return
+        due = min(due, len(missing))
+        if len(self.backlog) >= MAX_BACKLOG:
+            self.pages["dropped"] += due
+            return
+        tier = self._host if page.key in self._host.entries else self._device
+        slots = [tier.entries[page.key].slot for page in missing]
+        parent = missing[0].parent
+        transfer = Transfer(
+            partial(self._storage.write, [page.key for page in page.chain()], tier.name, slots),
+            partial(self._stored, missing, due),
+            reads=places(tier.name, slots),
+        )
+        self.backlog[transfer] = self._clock()
+        self.storing.update(dict.fromkeys(missing, transfer))
+        self._transfers.add(transfer, after=parent and self.storing.get(parent))
+
+    def _stored(self, pages: list[Page], due: int, transfer: Transfer) -> None:
+        del self.backlog[transfer]
+        for page in pages:
+            del self.storing[page]
+        for page in pages[: transfer.moved]:
+            page.stored = True
+            if self._listener is not None:
+                self._listener.stored("storage", page)
+        self.pages["written"] += transfer.moved
+        self.errors += transfer.job is not None and transfer.failed
+        if transfer.moved == len(pages):
+            self._behind = False
+            return
+        last = pages[-1]
+        if transfer.found == 0 and not transfer.cancelled:
+            # Storage has lost some ancestor, without which these could never be found.
+            for page in last.chain():
+                page.stored = False
+            entry = self._host.entries.get(last.key) or self._device.entries.get(last.key)
+            if entry is not None:
+                self._to_storage(entry.page, due)
+                return
+        self.pages["dropped"] += min(due, len(pages) - transfer.moved)
+
+
+def _missing_run(last: Page, present: Callable[[Page], bool]) -> list[Page]:
+    """`last` and its ancestors, back to the nearest one that is present; first page first."""
+    run = []
+    page: Page | None = last
+    while page is not None and not present(page):
+        run.append(page)
+        page = page.parent
+    return run[::-1]
