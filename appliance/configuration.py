@@ -1,0 +1,69 @@
+"""Every change to models and cache policies. Each raises the version that workers watch."""
+
+from django.db import transaction
+from django.db.models import F, ProtectedError, QuerySet
+
+from appliance import dispatch
+from appliance.errors import Conflict
+from appliance.models import CachePolicy, EngineState, ModelConfig
+from inference.cache.config import TIERS
+from inference.checks import choose
+
+
+@transaction.atomic
+def save_model(model: ModelConfig) -> None:
+    """Saving with nothing changed makes workers retry a load that failed."""
+    model.full_clean()
+    if stored := ModelConfig.objects.select_for_update(no_key=True).filter(pk=model.pk).first():
+        model.version, model.flushes = stored.version, stored.flushes
+    model.version += 1
+    model.save()
+    dispatch.refresh()
+
+
+@transaction.atomic
+def delete_model(model: ModelConfig) -> None:
+    """Its running jobs finish, the next sweep fails its queued ones, and its history stays."""
+    model.delete()
+    dispatch.refresh()
+
+
+@transaction.atomic
+def save_policy(policy: CachePolicy, *, author: str) -> None:
+    policy.full_clean()
+    stored = CachePolicy.objects.select_for_update(no_key=True).filter(pk=policy.pk).first()
+    changed = stored is None or stored.settings() != policy.settings()
+    policy.version = (stored.version if stored else 0) + changed
+    policy.save()
+    if changed:
+        policy.revisions.create(version=policy.version, settings=policy.settings(), author=author)
+    policy.served_models.update(version=F("version") + 1)
+    dispatch.refresh()
+
+
+def delete_policy(policy: CachePolicy) -> None:
+    try:
+        policy.delete()
+    except ProtectedError as error:
+        names = ", ".join(sorted(str(model) for model in error.protected_objects))
+        raise Conflict(
+            "policy_in_use", f"Give these models another policy first: {names}"
+        ) from None
+
+
+@transaction.atomic
+def flush_cache(models: QuerySet[ModelConfig], tier: str) -> list[ModelConfig]:
+    """Has the ready engines of these models empty a tier, and returns the models that have one."""
+    tier = choose("tier", tier, TIERS)
+    loaded = models.filter(pk__in=EngineState.objects.ready().values("model"))
+    flushed = list(loaded.select_for_update(no_key=True))
+    if not flushed:
+        raise Conflict(
+            "model_not_loaded", "Workers do the flushing, and none has the model loaded."
+        )
+    for model in flushed:
+        model.version += 1
+        model.flushes[tier] = model.version
+        model.save(update_fields=("version", "flushes"))
+    dispatch.refresh()
+    return flushed

@@ -1,0 +1,51 @@
+"""Celery messages to workers. Postgres holds the truth, so a lost message only causes a delay."""
+
+import logging
+import random
+from collections.abc import Iterable, Sequence
+
+from django.db import transaction
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+from appliance.celery import DISPATCH, REFRESH, app, worker_queue
+from appliance.models import EngineState, Worker
+
+logger = logging.getLogger(__name__)
+
+# A worker that was away for longer looks at the database anyway when it comes back.
+EXPIRES_SECONDS = 60
+
+
+def dispatch(model_id: int, engines: Sequence[EngineState]) -> None:
+    """Tells the least busy of a model's ready engines that a job is waiting."""
+    if engines:
+        # Loads are a heartbeat old. The random part stops a burst from landing on one worker.
+        engine = min(engines, key=lambda e: e.jobs / e.capacity + random.random())
+        _send(DISPATCH, [engine.worker.name], model_id)
+
+
+def dispatch_to_all(model_ids: Iterable[int]) -> None:
+    """For many jobs at once: tells every ready engine of these models."""
+    for engine in EngineState.objects.ready().filter(model__in=model_ids).select_related("worker"):
+        _send(DISPATCH, [engine.worker.name], engine.model_id)
+
+
+def refresh(workers: Iterable[str] | None = None) -> None:
+    """Tells these workers, or all, to reread their models and leases before the next heartbeat."""
+    if workers is None:
+        workers = Worker.objects.live().values_list("name", flat=True)
+    _send(REFRESH, list(workers))
+
+
+def _send(task: str, workers: list[str], *args: int) -> None:
+    def send() -> None:
+        try:
+            for name in workers:
+                app.send_task(
+                    task, args, queue=worker_queue(name), expires=EXPIRES_SECONDS, retry=False
+                )
+        except (OperationalError, RedisError) as error:
+            logger.warning("Redis is unreachable, so workers will have to poll: %s", error)
+
+    transaction.on_commit(send)

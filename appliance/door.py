@@ -1,0 +1,147 @@
+"""Checks a submission as the engine would, with the tokenizer and without torch."""
+
+import hashlib
+import json
+import logging
+import secrets
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from django.utils import timezone
+
+from appliance.errors import NotFound, Unavailable
+from appliance.models import ApiKey, EngineState, Job, ModelConfig
+from appliance.options import public_names, to_decoding
+from appliance.storable import check_storable, pack_uint32
+from inference.checks import check_int, check_number
+from inference.errors import CheckpointError, InvalidInput
+from inference.models.checkpoint import Checkpoint, open_checkpoint
+from inference.prompts import Limits, prepare
+
+logger = logging.getLogger(__name__)
+
+MAX_PRIORITY = 1000
+MAX_TIMEOUT_SECONDS = 30 * 24 * 3600
+CONSOLE_NAMESPACE = "console"
+REOPEN_SECONDS = 30
+
+# Model id -> (version, when it was opened, the checkpoint or None if it could not be read)
+_opened: dict[int, tuple[int, float, Checkpoint | None]] = {}
+_opening: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    """What a caller asks for, by whichever route."""
+
+    prompt: str | Sequence[int] | None = None
+    messages: Sequence[Mapping[str, Any]] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # see appliance.options
+    priority: int = 0
+    timeout: float | None = None
+    cache_salt: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) == (self.messages is None):
+            raise InvalidInput("prompt", "give either a prompt or messages")
+        if self.chat_template_kwargs is not None and self.messages is None:
+            raise InvalidInput("chat_template_kwargs", "applies only to messages")
+        check_int("priority", self.priority, -MAX_PRIORITY, MAX_PRIORITY)
+        check_number("timeout", self.timeout, 0.001, MAX_TIMEOUT_SECONDS)
+        check_storable({**self.input(), **self.options, "cache_salt": self.cache_salt})
+
+    def input(self) -> dict[str, Any]:
+        names = ("prompt", "messages", "chat_template_kwargs")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+class Door:
+    """One model as it is served just now. Turns submissions into unsaved jobs."""
+
+    def __init__(self, name: str) -> None:
+        model = ModelConfig.objects.select_related("policy").filter(name=name).first()
+        if model is None:
+            raise NotFound("model_not_found", f"There is no model named {name!r}.", "model")
+        if not model.enabled:
+            raise NotFound("model_disabled", f"The model {name!r} is disabled.", "model")
+        engines = model.live_engines()
+        current = [engine for engine in engines if engine.model_version == model.version]
+        if current and all(engine.state == EngineState.State.FAILED for engine in current):
+            message = f"The model {name!r} failed to load. Its page in the console says why."
+            raise Unavailable("model_unavailable", message, "model")
+        self.model = model
+        self.ready_engines = [e for e in engines if e.state == EngineState.State.READY]
+        with _opening[model.pk]:
+            self._checkpoint = _open(model)
+        pools = [engine.pool_tokens for engine in current if engine.pool_tokens]
+        self._pool_tokens = min(pools, default=model.policy.device_tokens)
+
+    def admit(self, submission: Submission, key: ApiKey | None) -> Job:
+        # The seed is fixed here, so that a job that is run again gives the same text.
+        seed = self.model.decoding.get("seed")
+        options = {"seed": secrets.randbits(48) if seed is None else seed}
+        options |= {name: value for name, value in submission.options.items() if value is not None}
+        job = Job(
+            key=key,
+            model=self.model,
+            model_name=self.model.name,
+            model_version=self.model.version,
+            input=submission.input(),
+            options=options,
+            salt=derive_salt(
+                key.cache_namespace if key else CONSOLE_NAMESPACE, submission.cache_salt
+            ),
+            priority=submission.priority,
+        )
+        if submission.timeout is not None:
+            job.deadline = timezone.now() + timedelta(seconds=submission.timeout)
+        decoding = to_decoding(options)
+        if self._checkpoint:
+            spec = self._checkpoint.spec
+            limits = Limits(
+                spec.vocab_size, spec.context_length, spec.block_size, self._pool_tokens
+            )
+            try:
+                with public_names():
+                    prompt = prompt_of(job.input, self._checkpoint)
+                    ids, _ = prepare(self._checkpoint, prompt, decoding, limits)
+            except InvalidInput as error:
+                if error.field == "prompt" and submission.messages is not None:
+                    raise type(error)("messages", error.reason) from None
+                raise
+            job.prompt_ids, job.prompt_tokens = pack_uint32(ids), len(ids)
+        return job
+
+
+def derive_salt(namespace: str, cache_salt: str | None) -> str:
+    """The root of a cache chain. As JSON, no two pairs spell the same bytes."""
+    return hashlib.sha256(json.dumps([namespace, cache_salt]).encode()).hexdigest()
+
+
+def prompt_of(job_input: Mapping[str, Any], checkpoint: Checkpoint) -> str | Sequence[int]:
+    if "prompt" in job_input:
+        return job_input["prompt"]
+    if checkpoint.tokenizer is None:
+        raise InvalidInput("messages", "this model has no tokenizer; send token ids as the prompt")
+    variables = job_input.get("chat_template_kwargs", {})
+    return checkpoint.tokenizer.render_chat(job_input["messages"], **variables)
+
+
+def _open(model: ModelConfig) -> Checkpoint | None:
+    """None if this machine cannot read it, as when the folder is only on the workers."""
+    version, opened_at, checkpoint = _opened.get(model.pk, (None, 0.0, None))
+    if version == model.version and (checkpoint or time.monotonic() < opened_at + REOPEN_SECONDS):
+        return checkpoint
+    try:
+        checkpoint = open_checkpoint(model.engine_config(), weights=False)
+    except (CheckpointError, InvalidInput) as error:
+        logger.warning("Workers alone will check the prompts of %s: %s", model, error)
+        checkpoint = None
+    _opened[model.pk] = (model.version, time.monotonic(), checkpoint)
+    return checkpoint

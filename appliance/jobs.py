@@ -1,0 +1,241 @@
+"""Every change of a job's status.
+
+    queued -> running -> succeeded, failed or cancelled
+       ^---------'  handed back, or lost with its worker
+
+Each change is one conditional statement, so Postgres settles every race, and a worker that
+freezes holds no lock.
+"""
+
+import json
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.conf import settings
+from django.db import connection
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from appliance import dispatch
+from appliance.door import Door, Submission
+from appliance.models import ApiKey, Job
+from appliance.models.job import UNFINISHED
+from appliance.models.worker import lease
+from appliance.outcomes import DEADLINE_ERROR, Attempt, Outcome, job_error
+from appliance.storable import unpack_uint32
+from inference.results import FinishReason
+
+logger = logging.getLogger(__name__)
+
+# After this many lost attempts a job may be what kills its workers, so it runs alone.
+SUSPECT_AFTER = 2
+LOWEST_PRIORITY = -(2**15)
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """What a worker needs to run a job."""
+
+    attempt: Attempt
+    priority: int
+    suspect: bool
+    input: dict[str, Any]
+    options: dict[str, Any]
+    salt: str
+    timeout: float | None
+    waited_ms: float
+
+
+def submit_job(model: str, submission: Submission, key: ApiKey | None) -> Job:
+    door = Door(model)
+    job = door.admit(submission, key)
+    job.save()
+    dispatch.dispatch(door.model.pk, door.ready_engines)
+    return job
+
+
+def cancel_jobs(jobs: QuerySet[Job]) -> int:
+    """Takes effect at once. A worker that is running one adds its text so far a moment later."""
+    count = jobs.filter(status__in=UNFINISHED).update(
+        status=Job.Status.CANCELLED, finish_reason=FinishReason.CANCELLED, finished_at=Now()
+    )
+    if count:
+        holders = jobs.filter(lease_expires_at__gt=Now()).order_by("worker").distinct("worker")
+        dispatch.refresh(holders.values_list("worker", flat=True))
+    return count
+
+
+_CLAIM = """
+WITH head AS MATERIALIZED (
+    SELECT id, priority, lost_attempts >= %(suspect_after)s AS suspect FROM appliance_job
+    WHERE status = 'queued' AND model_id = %(model)s AND priority > %(above)s
+        AND (SELECT version FROM appliance_modelconfig WHERE id = %(model)s) = %(version)s
+    ORDER BY priority DESC, id LIMIT %(count)s FOR NO KEY UPDATE SKIP LOCKED
+), line AS (
+    SELECT id, suspect, row_number() OVER ahead AS place, bool_or(suspect) OVER ahead AS blocked
+    FROM head WINDOW ahead AS (ORDER BY priority DESC, id)
+)
+UPDATE appliance_job job
+SET status = 'running', attempt = attempt + 1, worker = %(worker)s, started_at = now(),
+    lease_expires_at = now() + %(lease)s
+FROM line WHERE job.id = line.id AND (NOT blocked OR (place = 1 AND %(idle)s))
+RETURNING job.id, attempt, priority, suspect,
+    CASE WHEN model_version = %(version)s THEN prompt_ids END,
+    CASE WHEN model_version <> %(version)s OR prompt_ids IS NULL THEN input END,
+    options, salt,
+    extract(epoch FROM deadline - now())::float8,
+    extract(epoch FROM now() - created_at)::float8 * 1000
+"""
+
+
+def claim_jobs(
+    worker: str, model_id: int, version: int, count: int, *, idle: bool, above: int | None = None
+) -> list[Claim]:
+    """Up to `count` jobs with a priority over `above`, for an engine at the model's latest version.
+
+    A suspect holds up the line behind it until a worker that is `idle` takes it alone.
+    """
+    rows = _run(
+        _CLAIM,
+        worker=worker,
+        model=model_id,
+        version=version,
+        count=count,
+        idle=idle,
+        above=LOWEST_PRIORITY if above is None else above,
+        lease=lease(),
+        suspect_after=SUSPECT_AFTER,
+    )
+    claims = [
+        Claim(
+            Attempt(job_id, number),
+            priority,
+            suspect,
+            json.loads(given) if ids is None else {"prompt": unpack_uint32(ids)},
+            json.loads(options),
+            *rest,
+        )
+        for job_id, number, priority, suspect, ids, given, options, *rest in rows
+    ]
+    return sorted(claims, key=lambda claim: (-claim.priority, claim.attempt))
+
+
+# The fence: only the latest attempt at a running job counts.
+_OURS = """
+    (id, attempt) IN (SELECT * FROM unnest(%(ids)s::bigint[], %(numbers)s::int[]))
+    AND status = 'running'
+"""
+
+# A lease is rewritten only once a third of it has passed, which spares most of the writes.
+_RENEW = f"""
+WITH renewed AS (
+    UPDATE appliance_job SET lease_expires_at = now() + %(lease)s
+    WHERE {_OURS} AND lease_expires_at < now() + %(lease)s * 2 / 3
+)
+SELECT id, attempt FROM appliance_job WHERE {_OURS}
+"""
+
+
+def renew_leases(attempts: Collection[Attempt]) -> set[Attempt]:
+    """Those that are still ours. The rest were cancelled, or given to another worker."""
+    return {Attempt(*row) for row in _run(_RENEW, lease=lease(), **_fence(attempts))}
+
+
+# A cancelled job keeps its status, and takes its partial answer once: the lease marks the wait.
+_FINISH = """
+UPDATE appliance_job job
+SET status = CASE job.status WHEN 'running' THEN o.status ELSE job.status END,
+    finish_reason = CASE job.status WHEN 'running' THEN o.finish_reason ELSE job.finish_reason END,
+    error = CASE job.status WHEN 'running' THEN o.error END,
+    finished_at = coalesce(job.finished_at, now()), lease_expires_at = NULL, prompt_ids = NULL,
+    text = o.text, output_ids = o.output_ids, receipt = o.receipt, page_keys = o.page_keys,
+    prompt_tokens = coalesce(o.prompt_tokens, job.prompt_tokens),
+    completion_tokens = o.completion_tokens, cached_tokens = o.cached_tokens,
+    perf_dump = o.perf_dump, step_times = o.step_times
+FROM jsonb_to_recordset(%(outcomes)s::jsonb) AS o(
+    attempt jsonb, status text, finish_reason text, error jsonb, text text, output_ids bytea,
+    receipt jsonb, page_keys bytea, prompt_tokens int, completion_tokens int, cached_tokens int,
+    perf_dump jsonb, step_times bytea
+)
+WHERE job.id = ANY(%(ids)s::bigint[])
+    AND job.id = (o.attempt ->> 0)::bigint AND job.attempt = (o.attempt ->> 1)::int
+    AND job.status IN ('running', 'cancelled') AND job.lease_expires_at IS NOT NULL
+RETURNING job.id, job.attempt
+"""
+
+
+def finish_jobs(outcomes: Sequence[Outcome]) -> set[Attempt]:
+    """Stores these outcomes, and returns the attempts that were still entitled to one."""
+    rows = [{name: getattr(outcome, name) for name in Outcome.__slots__} for outcome in outcomes]
+    document = json.dumps(rows, default=lambda packed: f"\\x{packed.hex()}")
+    ids = [outcome.attempt.job_id for outcome in outcomes]
+    return {Attempt(*row) for row in _run(_FINISH, outcomes=document, ids=ids)}
+
+
+_REQUEUE = """
+WITH gone AS MATERIALIZED (
+    SELECT id, lost_attempts + %(lost)s >= %(max_attempts)s AND %(lost)s > 0 AS spent
+    FROM appliance_job WHERE {which} FOR NO KEY UPDATE SKIP LOCKED
+)
+UPDATE appliance_job job
+SET status = CASE WHEN spent THEN 'failed' ELSE 'queued' END,
+    error = CASE WHEN spent THEN %(error)s::jsonb END,
+    finished_at = CASE WHEN spent THEN now() END,
+    lost_attempts = lost_attempts + %(lost)s, lease_expires_at = NULL
+FROM gone WHERE job.id = gone.id
+RETURNING job.id, model_id, status
+"""
+
+
+def hand_back_jobs(attempts: Collection[Attempt], *, lost: bool) -> None:
+    """Requeues running jobs. With `lost` their engine crashed, which uses up an attempt."""
+    _requeue(_OURS, lost=lost, **_fence(attempts))
+
+
+def requeue_jobs_of(worker: str) -> None:
+    """For a worker known to be dead, so that its jobs need not wait out their leases."""
+    _requeue("status = 'running' AND worker = %(worker)s", lost=True, worker=worker)
+
+
+def sweep_jobs() -> None:
+    """Requeues the jobs of lost workers, and fails those that can no longer start."""
+    _requeue("status = 'running' AND lease_expires_at < now()", lost=True)
+    queued = Job.objects.filter(status=Job.Status.QUEUED)
+    queued.filter(deadline__lt=Now()).update(
+        status=Job.Status.FAILED,
+        finish_reason=FinishReason.DEADLINE,
+        error=DEADLINE_ERROR,
+        finished_at=Now(),
+    )
+    queued.filter(model=None).update(
+        status=Job.Status.FAILED,
+        error=job_error("model_not_found", "The model was deleted before the job could run."),
+        finished_at=Now(),
+    )
+
+
+def _requeue(which: str, *, lost: bool, **params: Any) -> None:
+    message = f"Its worker crashed or fell silent in each of {settings.MAX_ATTEMPTS} attempts."
+    rows = _run(
+        _REQUEUE.format(which=which),
+        lost=int(lost),
+        max_attempts=settings.MAX_ATTEMPTS,
+        error=json.dumps(job_error("attempts_exhausted", message)),
+        **params,
+    )
+    for job_id, _, status in rows:
+        logger.info("job %d is %s: its worker %s", job_id, status, "was lost" if lost else "left")
+    if models := {model_id for _, model_id, status in rows if status == Job.Status.QUEUED}:
+        dispatch.dispatch_to_all(models)
+
+
+def _fence(attempts: Collection[Attempt]) -> dict[str, list[int]]:
+    return {"ids": [a.job_id for a in attempts], "numbers": [a.number for a in attempts]}
+
+
+def _run(sql: str, **params: Any) -> list[tuple[Any, ...]]:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, params)
+        return cursor.fetchall()

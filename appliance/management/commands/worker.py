@@ -1,0 +1,37 @@
+import os
+from argparse import ArgumentParser
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.core.management.base import BaseCommand, CommandError
+
+from appliance.database import require_database
+from appliance.errors import Refusal
+from appliance.models import Worker
+from appliance.worker.process import run_worker
+from inference.errors import InvalidInput
+
+
+class Command(BaseCommand):
+    help = "Runs one worker on one device, with an engine for each model assigned to it."
+    requires_system_checks = ()  # they would import the web layer
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+        parser.add_argument("--name", help="unique among workers; by default HOST-DEVICE")
+
+    def handle(self, *args: Any, device: str, name: str | None, **options: Any) -> None:
+        require_database()
+        try:
+            if name is not None:
+                Worker._meta.get_field("name").clean(name, None)
+            fault = run_worker(device, name)
+        except ValidationError as error:
+            raise CommandError(f"--name: {error.messages[0]}") from None
+        except (InvalidInput, Refusal) as error:
+            raise CommandError(error) from None
+        if fault:
+            self.stderr.write(f"{fault}. This worker is leaving service; start it again.")
+        # An orderly exit would wait for, or abort in, a thread that is hung or still downloading.
+        self.stdout.flush()
+        os._exit(1 if fault else 0)

@@ -1,0 +1,82 @@
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Now
+
+from appliance.models.key import ApiKey
+from appliance.models.model import ModelConfig
+
+
+class Job(models.Model):
+    """One prompt and its one result. Only `appliance.jobs` changes its status."""
+
+    class Status(models.TextChoices):
+        QUEUED = "queued"
+        RUNNING = "running"
+        SUCCEEDED = "succeeded"
+        FAILED = "failed"
+        CANCELLED = "cancelled"
+
+    status = models.CharField(max_length=16, choices=Status, db_default=Status.QUEUED)
+    key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="jobs", db_index=False)
+    # History outlives a model, so its name is kept too.
+    model = models.ForeignKey(ModelConfig, models.SET_NULL, null=True, db_index=False)
+    model_name = models.CharField("model", max_length=200)
+    model_version = models.PositiveIntegerField()
+
+    # {"prompt": text or ids}, or {"messages": [...], "chat_template_kwargs": {...}}
+    input = models.JSONField()
+    # Packed uint32. If null, or made for another version of the model, the worker tokenizes.
+    prompt_ids = models.BinaryField(null=True)
+    options = models.JSONField()  # the decoding options that were given, and always a seed
+    salt = models.CharField(max_length=64)
+    priority = models.SmallIntegerField(db_default=0)
+    deadline = models.DateTimeField(null=True)
+
+    # Rises with each claim. A worker's writes count only while they match it.
+    attempt = models.PositiveIntegerField(db_default=0)
+    # Attempts that ended in a crash or a lapsed lease. Handing a job back is not one.
+    lost_attempts = models.PositiveSmallIntegerField(db_default=0)
+    worker = models.CharField(max_length=200, db_default="")
+    lease_expires_at = models.DateTimeField(null=True)
+
+    text = models.TextField(db_default="")
+    output_ids = models.BinaryField(null=True)  # packed uint32
+    finish_reason = models.CharField(max_length=16, db_default="")
+    error = models.JSONField(null=True)  # code, message, param
+    prompt_tokens = models.PositiveIntegerField(db_default=0)
+    completion_tokens = models.PositiveIntegerField(db_default=0)
+    cached_tokens = models.PositiveIntegerField(db_default=0)
+    receipt = models.JSONField(null=True)
+    page_keys = models.BinaryField(null=True)  # 8 bytes for each page, in order
+    perf_dump = models.JSONField(null=True)  # without its denoising steps
+    step_times = models.BinaryField(null=True)  # those steps: packed uint32 microseconds
+
+    created_at = models.DateTimeField(db_default=Now())
+    started_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+
+    class Meta:
+        ordering = ("-id",)
+        indexes = (
+            models.Index(
+                fields=("model", "-priority", "id"), condition=Q(status="queued"), name="job_queue"
+            ),
+            models.Index(
+                fields=("deadline",),
+                condition=Q(status="queued", deadline__isnull=False),
+                name="job_deadline",
+            ),
+            models.Index(fields=("status", "-id"), name="job_by_status"),
+            models.Index(fields=("key", "-id"), name="job_by_key"),
+            models.Index(fields=("model", "-id"), name="job_by_model"),
+        )
+
+    def __str__(self) -> str:
+        return f"Job {self.pk}"
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status not in UNFINISHED
+
+
+UNFINISHED = (Job.Status.QUEUED, Job.Status.RUNNING)

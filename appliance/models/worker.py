@@ -1,0 +1,103 @@
+from datetime import timedelta
+
+from django.conf import settings
+from django.db import models
+from django.db.models.functions import Now
+from django.utils import timezone
+
+from appliance.models.fields import plain_name
+from appliance.models.model import ModelConfig
+from appliance.models.policy import CachePolicy
+
+
+def lease() -> timedelta:
+    return timedelta(seconds=settings.LEASE_SECONDS)
+
+
+class WorkerQuerySet(models.QuerySet["Worker"]):
+    def live(self) -> "WorkerQuerySet":
+        return self.exclude(state=Worker.State.STOPPED).filter(heartbeat_at__gt=Now() - lease())
+
+
+class Worker(models.Model):
+    """One process on one device. Only that process writes its row."""
+
+    class State(models.TextChoices):
+        RUNNING = "running"
+        DRAINING = "draining"
+        STOPPED = "stopped"
+
+    name = models.CharField(max_length=200, unique=True, validators=[plain_name])
+    hostname = models.CharField(max_length=255)
+    pid = models.PositiveIntegerField("process id")
+    device = models.CharField(max_length=32)
+    device_name = models.CharField(max_length=200)
+    state = models.CharField(max_length=16, choices=State, default=State.RUNNING)
+    error = models.TextField(blank=True, help_text="Why it stopped, if it was not asked to.")
+    # Also tells the process that has the name now from one that had it before.
+    started_at = models.DateTimeField()
+    heartbeat_at = models.DateTimeField("last heartbeat")
+
+    objects = WorkerQuerySet.as_manager()
+
+    class Meta:
+        ordering = ("name",)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def status(self) -> str:
+        """Its state, or `lost` if it fell silent without stopping."""
+        silent = self.heartbeat_at <= timezone.now() - lease()
+        return "lost" if silent and self.state != self.State.STOPPED else self.state
+
+    def is_live(self) -> bool:
+        return self.status() in (self.State.RUNNING, self.State.DRAINING)
+
+
+class EngineQuerySet(models.QuerySet["EngineState"]):
+    def live(self) -> "EngineQuerySet":
+        return self.filter(worker__heartbeat_at__gt=Now() - lease())
+
+    def ready(self) -> "EngineQuerySet":
+        return self.live().filter(state=EngineState.State.READY)
+
+    def under(self, policy: CachePolicy) -> "EngineQuerySet":
+        return self.filter(model__policy=policy).select_related("worker", "model")
+
+
+class EngineState(models.Model):
+    """What one worker reports about one model."""
+
+    class State(models.TextChoices):
+        LOADING = "loading"
+        READY = "ready"
+        DRAINING = "draining"
+        FAILED = "failed"
+
+    worker = models.ForeignKey(Worker, models.CASCADE, related_name="engines")
+    model = models.ForeignKey(ModelConfig, models.CASCADE, related_name="engines")
+    state = models.CharField(max_length=16, choices=State)
+    model_version = models.PositiveIntegerField()
+    policy_name = models.CharField(max_length=100)
+    policy_version = models.PositiveIntegerField()
+    progress = models.JSONField(null=True)  # a LoadProgress
+    error = models.TextField(blank=True)
+    loaded_at = models.DateTimeField(null=True)
+    pool_tokens = models.PositiveIntegerField(null=True)
+    capacity = models.PositiveIntegerField(default=0)  # jobs in one batch
+    jobs = models.PositiveIntegerField(default=0)  # claimed and unfinished
+    stats = models.JSONField(default=dict)  # an EngineStats
+    totals = models.JSONField(default=dict)  # summed over the results since it loaded
+
+    objects = EngineQuerySet.as_manager()
+
+    class Meta:
+        ordering = ("id",)
+        verbose_name = "engine"
+        constraints = (
+            models.UniqueConstraint(fields=("worker", "model"), name="one_engine_per_model"),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.model} on {self.worker}"

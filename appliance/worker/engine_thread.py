@@ -1,0 +1,181 @@
+"""The thread that makes every call to one engine. It does no database or Redis I/O."""
+
+import gc
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from queue import Empty, SimpleQueue
+
+import torch
+
+from appliance.door import prompt_of
+from appliance.jobs import Claim
+from appliance.models import ModelConfig
+from appliance.options import public_names, to_decoding
+from appliance.outcomes import Attempt
+from appliance.storage_urls import check_storage_url, scrub
+from appliance.worker.doorbell import doorbell
+from appliance.worker.gate import DeviceGate
+from inference.config import CacheConfig
+from inference.engine import Engine
+from inference.errors import CapacityError, CheckpointError, InvalidInput
+from inference.models.checkpoint import open_checkpoint
+from inference.results import EngineStats, LoadProgress, Result
+
+logger = logging.getLogger(__name__)
+
+LIVE_POLICIES = ("eviction_policy", "write_policy", "prefetch_policy")
+IDLE_STEP_SECONDS = 0.05  # an idle engine still has cache writes to land
+STATS_SECONDS = 0.25
+
+Command = Callable[[Engine], object]
+
+
+class _Abandoned(Exception):
+    """Unwinds a load that is no longer wanted."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    capacity: int
+    pool_tokens: int | None
+
+
+class EngineThread:
+    """The pump calls the public methods, which only queue a command, and reads the attributes."""
+
+    def __init__(self, model: ModelConfig, device: str, gate: DeviceGate) -> None:
+        self._model = model
+        self._device = device
+        self.progress: LoadProgress | None = None
+        self.loaded: Loaded | None = None
+        self.stats: EngineStats | None = None
+        self.error: str | None = None  # of the load if `loaded` is None, else of a crash
+        self.step_began: float | None = None
+        self.unloaded = False
+        self.ended: deque[tuple[Attempt, Result | InvalidInput]] = deque()
+        self._gate = gate
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, claims: list[Claim]) -> None:
+        for claim in claims:
+            self._commands.put(partial(self._submit, claim))
+
+    def cancel(self, attempt: Attempt) -> None:
+        self._commands.put(lambda engine: engine.cancel(_request_id(attempt)))
+
+    def set_policies(self, cache: CacheConfig) -> None:
+        policies = {name: getattr(cache, name) for name in LIVE_POLICIES}
+        self._commands.put(lambda engine: engine.set_policies(**policies))
+
+    def flush(self, tier: str) -> None:
+        self._commands.put(lambda engine: engine.flush(tier))
+
+    def stop(self) -> None:
+        """Drops unfinished requests, finishes cache writes and frees the device."""
+        self._stopping = True
+        self._commands.put(lambda engine: None)
+
+    def join(self, seconds: float) -> None:
+        self._thread.join(max(seconds, 0))
+
+    def _run(self) -> None:
+        try:
+            self._serve(self._load())
+        except _Abandoned:
+            pass
+        except Exception as error:
+            self.error = self._describe(error)
+        # The next load sizes its pool from free memory, so ours must be back first.
+        gc.collect()
+        if torch.cuda.is_initialized() and not (self.loaded and self.error):
+            with self._gate.work():
+                torch.cuda.empty_cache()
+        self.unloaded = True
+        doorbell.ring_for_refresh()
+
+    def _describe(self, error: Exception) -> str:
+        explained = isinstance(error, CheckpointError | CapacityError | InvalidInput)
+        text = str(error) if explained else f"{type(error).__name__}: {error}"
+        text = scrub(text, self._model.policy.storage_url)
+        logger.error("%s: %s", self._model, text, exc_info=not explained)
+        return text
+
+    def _load(self) -> Engine:
+        config = self._model.engine_config(self._device)
+        check_storage_url(self._model.policy.storage_url)
+        # Downloading needs no turn at the device, and may take an hour.
+        open_checkpoint(config, progress=self._report)
+        with self._gate.load():
+            return Engine(config, progress=self._report)
+
+    def _report(self, progress: LoadProgress) -> None:
+        if self._stopping:
+            raise _Abandoned
+        self.progress = progress
+        if progress.stage == "warm_up":
+            self._gate.close()
+
+    def _serve(self, engine: Engine) -> None:
+        self.stats, self.progress = engine.stats(), None
+        self.loaded = Loaded(engine.max_running_requests, engine.limits.pool_tokens)
+        doorbell.ring_for_refresh()
+        stats_due = 0.0
+        while not self._stopping:
+            commands = self._take_commands(0 if engine.busy else IDLE_STEP_SECONDS)
+            with self._gate.work():
+                for command in commands:
+                    command(engine)
+                self._step(engine)
+            if not engine.busy or time.monotonic() > stats_due:
+                self.stats, stats_due = engine.stats(), time.monotonic() + STATS_SECONDS
+        with self._gate.work():
+            engine.close()
+
+    def _take_commands(self, wait: float) -> list[Command]:
+        commands = []
+        with suppress(Empty):
+            commands.append(self._commands.get(timeout=wait))
+            while True:
+                commands.append(self._commands.get_nowait())
+        return commands
+
+    def _step(self, engine: Engine) -> None:
+        self.step_began = time.monotonic()
+        updates = engine.step()
+        self.step_began = None
+        if results := [update.result for update in updates if update.result]:
+            self.ended.extend((_attempt(result.request_id), result) for result in results)
+            doorbell.ring()
+
+    def _submit(self, claim: Claim, engine: Engine) -> None:
+        try:
+            with public_names():
+                engine.submit(
+                    prompt_of(claim.input, engine.checkpoint),
+                    to_decoding(claim.options),
+                    request_id=_request_id(claim.attempt),
+                    priority=claim.priority,
+                    timeout=None if claim.timeout is None else max(claim.timeout, 1e-6),
+                    cache_salt=claim.salt,
+                )
+        except InvalidInput as error:
+            self.ended.append((claim.attempt, error))
+            doorbell.ring()
+
+
+def _request_id(attempt: Attempt) -> str:
+    # With the number, a job claimed again cannot collide with its own stale attempt.
+    return f"{attempt.job_id}.{attempt.number}"
+
+
+def _attempt(request_id: str) -> Attempt:
+    return Attempt(*map(int, request_id.split(".")))

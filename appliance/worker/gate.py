@@ -1,0 +1,47 @@
+"""How the engines of one worker share its device."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class DeviceGate:
+    """Passes run side by side, loads one at a time, and a warm-up alone.
+
+    A load sizes its pool from the memory that is free, and a warm-up captures CUDA graphs, which
+    other threads' work on the device would break.
+    """
+
+    def __init__(self) -> None:
+        self._loading = threading.Lock()
+        self._changed = threading.Condition()
+        self._passes = 0
+        self._closed = False
+
+    @contextmanager
+    def work(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._closed)
+            self._passes += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._passes -= 1
+                self._changed.notify_all()
+
+    @contextmanager
+    def load(self) -> Iterator[None]:
+        with self._loading:
+            try:
+                yield
+            finally:
+                with self._changed:
+                    self._closed = False
+                    self._changed.notify_all()
+
+    def close(self) -> None:
+        """Inside `load`: waits for others' work to end, and holds off more until the load does."""
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: not self._passes)

@@ -1,0 +1,76 @@
+"""A worker's own rows: taking a name, heartbeats, engine reports and leaving."""
+
+import os
+import socket
+import time
+
+from django.conf import settings
+from django.db import IntegrityError
+from django.db.models.functions import Now
+from django.utils import timezone
+
+from appliance import jobs
+from appliance.errors import Conflict
+from appliance.models import EngineState, Worker
+from appliance.storable import clean_text
+
+# How many missed heartbeats show that the last process with a name is dead.
+SILENT_BEATS = 3
+_REPORTED = [f.name for f in EngineState._meta.fields if f.name not in ("id", "worker", "model")]
+
+
+class Presence:
+    def __init__(self, name: str, device: str, device_name: str) -> None:
+        """Takes the name over from a process that has stopped or died, and requeues its jobs."""
+        _wait_until_free(name)
+        now = timezone.now()
+        self._worker, _ = Worker.objects.update_or_create(
+            name=name,
+            defaults={
+                "hostname": socket.gethostname(),
+                "pid": os.getpid(),
+                "device": device,
+                "device_name": device_name,
+                "state": Worker.State.RUNNING,
+                "error": "",
+                "started_at": now,
+                "heartbeat_at": now,
+            },
+        )
+        self._ours = Worker.objects.filter(name=name, started_at=now)
+        self.name, self.device = name, device
+        self._worker.engines.all().delete()
+        jobs.requeue_jobs_of(name)
+
+    def beat(self, state: Worker.State) -> bool:
+        """False once another process has the name, or the row was deleted."""
+        return self._ours.update(state=state, heartbeat_at=Now()) == 1
+
+    def report(self, engines: list[EngineState]) -> None:
+        for engine in engines:
+            engine.worker = self._worker
+        self._worker.engines.exclude(model__in=[engine.model_id for engine in engines]).delete()
+        try:
+            EngineState.objects.bulk_create(
+                engines,
+                update_conflicts=True,
+                unique_fields=("worker", "model"),
+                update_fields=_REPORTED,
+            )
+        except IntegrityError:
+            return  # a model was deleted just now, and the next report leaves it out
+
+    def leave(self, error: str) -> None:
+        if self._ours.update(state=Worker.State.STOPPED, error=clean_text(error)):
+            self._worker.engines.all().delete()
+
+
+def _wait_until_free(name: str) -> None:
+    beats = Worker.objects.live().filter(name=name).values_list("heartbeat_at", flat=True)
+    if (seen := beats.first()) is None:
+        return
+    time.sleep(SILENT_BEATS * settings.HEARTBEAT_SECONDS)
+    if beats.first() not in (None, seen):
+        raise Conflict(
+            "name_in_use", f"A worker named {name!r} is running. Give this one another with --name."
+        )

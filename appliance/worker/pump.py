@@ -1,0 +1,167 @@
+"""A worker's one loop of database I/O: claims in, results out, both in batches."""
+
+import logging
+import math
+import threading
+import time
+
+from django.conf import settings
+from django.db import InterfaceError, OperationalError, connection
+
+from appliance import jobs
+from appliance.models import ModelConfig, Worker
+from appliance.outcomes import Outcome
+from appliance.worker.doorbell import doorbell
+from appliance.worker.gate import DeviceGate
+from appliance.worker.presence import Presence
+from appliance.worker.served import ServedModel
+
+logger = logging.getLogger(__name__)
+
+# Every visit to the database takes the interpreter from the engines. So a worker rests between
+# visits, for longer the more jobs it holds, and each visit then does more.
+REST_SECONDS_PER_JOB = 0.0004
+MAX_REST_SECONDS = 0.05
+RECONNECT_SECONDS = 0.5
+CLOSE_SECONDS = 30  # for engines to finish their cache writes
+ABANDON_SECONDS = 1  # for a load to notice that it is no longer wanted
+
+
+class Pump:
+    def __init__(self, presence: Presence, consumer: threading.Thread) -> None:
+        self._presence = presence
+        self._consumer = consumer
+        self._gate = DeviceGate()
+        self._served: dict[int, ServedModel] = {}
+        self._unsaved: list[Outcome] = []
+        self._waiting: set[int] = set()  # models that may have queued jobs
+        self._beat_at = 0.0
+        self._poll_at = 0.0 if settings.POLL_SECONDS else math.inf
+        self._leave_at: float | None = None
+        self._fault: str | None = None
+
+    def drain(self) -> None:
+        """Safe in a signal handler. A second call hands running jobs back at once."""
+        patience = settings.DRAIN_SECONDS if self._leave_at is None else 0
+        self._leave_at = time.monotonic() + patience
+        doorbell.ring_for_refresh()
+
+    def run(self) -> str | None:
+        """Serves until drained, or until a fault, which it returns."""
+        while not self._done():
+            rings = doorbell.wait(min(self._beat_at, self._poll_at) - time.monotonic())
+            self._waiting |= rings.models
+            if rings.refresh:
+                self._beat_at = 0
+            try:
+                self._visit()
+            except (OperationalError, InterfaceError) as error:
+                logger.warning(
+                    "Postgres is unreachable; keeping results until it is back: %s", error
+                )
+                connection.close()
+                self._beat_at = 0
+                time.sleep(RECONNECT_SECONDS)
+            time.sleep(min(self._held() * REST_SECONDS_PER_JOB, MAX_REST_SECONDS))
+        self._leave()
+        return self._fault
+
+    def _held(self) -> int:
+        return sum(len(served.held) for served in self._served.values())
+
+    def _done(self) -> bool:
+        if not self._consumer.is_alive():
+            self._fault = "Its Celery consumer stopped"
+        for served in self._served.values():
+            self._fault = self._fault or served.fault()
+        if self._fault or self._leave_at is None:
+            return bool(self._fault)
+        return not (self._held() or self._unsaved) or time.monotonic() >= self._leave_at
+
+    def _visit(self) -> None:
+        now = time.monotonic()
+        if now >= self._poll_at:
+            self._poll_at = now + settings.POLL_SECONDS
+            self._waiting.update(self._served)
+        self._save_outcomes()
+        if now >= self._beat_at:
+            self._beat_at = now + settings.HEARTBEAT_SECONDS
+            self._heartbeat()
+        if self._leave_at is None and not self._fault:
+            for model_id in self._waiting & self._served.keys():
+                self._claim(self._served[model_id])
+        self._waiting.clear()
+
+    def _save_outcomes(self) -> None:
+        for served in self._served.values():
+            self._unsaved += served.collect()
+        if self._unsaved:
+            saved = jobs.finish_jobs(self._unsaved)
+            for outcome in self._unsaved:
+                end = outcome.status if outcome.attempt in saved else "belongs to a later attempt"
+                logger.debug("job %d %s", outcome.attempt.job_id, end)
+            self._unsaved = []
+            # There is room now, or a suspect of any model may run alone.
+            self._waiting.update(self._served)
+
+    def _claim(self, served: ServedModel) -> None:
+        # A suspect is claimed only by an idle worker, so it is the first job held.
+        firsts = (next(iter(s.held.values()), None) for s in self._served.values())
+        count, above = served.room()
+        if not count or any(claim and claim.suspect for claim in firsts):
+            return
+        model, worker = served.model, self._presence.name
+        claims = jobs.claim_jobs(
+            worker, model.pk, model.version, count, above=above, idle=not self._held()
+        )
+        if claims:
+            served.start(claims)
+        if len(claims) == count and above is None:
+            doorbell.ring_for_jobs(model.pk)  # full now, but the next in line may outrank some
+
+    def _heartbeat(self) -> None:
+        state = Worker.State.RUNNING if self._leave_at is None else Worker.State.DRAINING
+        if not self._presence.beat(state):
+            self._fault = "Its name was taken over or deleted while it was silent"
+            return
+        # Before the sweep, so that after an outage of Postgres we keep our own jobs.
+        for served in self._served.values():
+            if served.held:
+                for attempt in served.held.keys() - jobs.renew_leases(served.held):
+                    served.engine.cancel(attempt)
+        self._follow_models()
+        jobs.sweep_jobs()
+
+    def _follow_models(self) -> None:
+        models = {model.pk: model for model in ModelConfig.objects.select_related("policy")}
+        name, device = self._presence.name, self._presence.device
+        wanted = {pk: m for pk, m in models.items() if m.runs_on(name) and self._leave_at is None}
+        for pk, served in list(self._served.items()):
+            before = (served.state, served.model.version)
+            served.follow(wanted.get(pk))
+            if served.gone:
+                del self._served[pk]
+            elif (served.state, served.model.version) != before:
+                self._waiting.add(pk)  # it could not claim what was submitted meanwhile
+        # A model that is leaving may hold the memory that a new one needs.
+        leaving = any(s.state == "draining" and s.engine.loaded for s in self._served.values())
+        for pk in () if leaving else wanted.keys() - self._served.keys():
+            self._served[pk] = ServedModel(wanted[pk], name, device, self._gate)
+        self._presence.report([s.report() for pk, s in self._served.items() if pk in models])
+
+    def _leave(self) -> None:
+        try:
+            self._save_outcomes()
+            self._presence.leave(self._fault or "")
+            for served in self._served.values():
+                jobs.hand_back_jobs(served.held, lost=served.fault() is not None)
+        except (OperationalError, InterfaceError) as error:
+            logger.warning("Postgres is unreachable, so our leases will have to lapse: %s", error)
+        began = time.monotonic()
+        for served in self._served.values():
+            served.engine.stop()
+        for served in self._served.values():
+            patience = (
+                CLOSE_SECONDS if served.engine.loaded and not self._fault else ABANDON_SECONDS
+            )
+            served.engine.join(began + patience - time.monotonic())

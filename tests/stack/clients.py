@@ -1,0 +1,139 @@
+"""HTTP clients for a running stack."""
+
+import itertools
+import time
+from html.parser import HTMLParser
+from pathlib import Path
+
+import httpx
+
+CHECKPOINTS = Path(__file__).parents[1] / "fixtures" / "checkpoints"
+TINY = CHECKPOINTS / "sdar"
+FINISHED = ("succeeded", "failed", "cancelled")
+# For a tiny model: a job of some seconds, filling one token a pass.
+LONG = {"max_tokens": 4000, "ignore_eos": True, "threshold": 1}
+
+_serial = itertools.count()
+
+
+def wait_for(probe, until=bool, *, timeout=60):
+    """Calls `probe` until what it returns satisfies `until`, and returns that."""
+    deadline = time.monotonic() + timeout
+    while not until(value := probe()):
+        assert time.monotonic() < deadline, f"after {timeout} s it was still {value!r}"
+        time.sleep(0.03)
+    return value
+
+
+class Api(httpx.Client):
+    def __init__(self, url, key):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # No connection is kept, so none can be found closed after a pause or a restart of web.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        super().__init__(base_url=url, headers=headers, timeout=60, limits=limits, trust_env=False)
+
+    @staticmethod
+    def unique(prefix):
+        return f"{prefix}-{next(_serial)}"
+
+    def ok(self, method, path, body=None, **params):
+        response = self.request(method, path, json=body, params=params)
+        assert response.is_success, response.text
+        return response.json() if response.content else None
+
+    def submit(self, model="tiny", **body):
+        if "messages" not in body:
+            body.setdefault("prompt", "Water")
+        return self.ok("POST", "/api/jobs", {"model": model, "max_tokens": 8, **body})
+
+    def job(self, job):
+        return self.ok("GET", f"/api/jobs/{job['id']}")
+
+    def wait(self, job, *statuses):
+        """Until the job has one of these statuses; by default, until it has finished."""
+        return wait_for(lambda: self.job(job), lambda now: now["status"] in (statuses or FINISHED))
+
+    def run(self, model="tiny", **body):
+        job = self.wait(self.submit(model, **body))
+        assert job["status"] == "succeeded", job
+        return job
+
+    def cancel(self, job):
+        return self.ok("POST", f"/api/jobs/{job['id']}/cancel")
+
+    def model(self, name):
+        return self.ok("GET", f"/api/models/{name}")
+
+    def add_model(self, name, *, cache=None, wait=True, **fields):
+        """A tiny model unless `source` says otherwise. `cache` holds its policy's fields."""
+        self.ok("POST", "/api/policies", {"name": name, "device_tokens": 32_768, **(cache or {})})
+        self.ok(
+            "POST", "/api/models", {"name": name, "source": str(TINY), "policy": name, **fields}
+        )
+        if wait:
+            self.wait_ready(name)
+
+    def wait_ready(self, name, *, workers=1):
+        """Until that many engines run the model's latest version. Returns them."""
+
+        def ready():
+            model = self.model(name)
+            assert model["status"] != "failed", model["engines"]
+            current = (e for e in model["engines"] if e["model_version"] == model["version"])
+            return [engine for engine in current if engine["state"] == "ready"]
+
+        return wait_for(ready, lambda engines: len(engines) >= workers, timeout=300)
+
+    def wait_failed(self, name):
+        """Returns the error."""
+        model = wait_for(lambda: self.model(name), lambda model: model["status"] == "failed")
+        return model["engines"][0]["error"]
+
+
+class Console(httpx.Client):
+    """Fills in and posts the console's forms as a browser would."""
+
+    def __init__(self, url, username, password):
+        super().__init__(base_url=url, timeout=60, follow_redirects=True, trust_env=False)
+        self._login = {"username": username, "password": password}
+
+    def __enter__(self):
+        super().__enter__()
+        assert self.send_form("/login/", **self._login).url.path == "/"
+        return self
+
+    def send_form(self, path, **changes):
+        """Posts the page's fields as they stand, with `changes`. None clears a checkbox."""
+        page = self.get(path).raise_for_status()
+        fields = _Fields()
+        fields.feed(page.text)
+        data = fields.values | {"csrfmiddlewaretoken": self.cookies["maskfall_csrf"]} | changes
+        return self.post(
+            path, data={name: value for name, value in data.items() if value is not None}
+        )
+
+
+class _Fields(HTMLParser):
+    def __init__(self):
+        super().__init__()
+        self.values, self._open = {}, None
+
+    def handle_starttag(self, tag, attrs):
+        attrs = dict(attrs)
+        if tag in ("select", "textarea"):
+            self._open = (tag, attrs.get("name"))
+        elif tag == "option" and "selected" in attrs:
+            self.values[self._open[1]] = attrs["value"]
+        elif tag == "input" and "name" in attrs and attrs.get("type") != "submit":
+            if attrs.get("type") != "checkbox":
+                self.values[attrs["name"]] = attrs.get("value", "")
+            elif "checked" in attrs:
+                self.values[attrs["name"]] = "on"
+
+    def handle_data(self, data):
+        if self._open and self._open[0] == "textarea":
+            self.values[self._open[1]] = data.strip()
+
+    def handle_endtag(self, tag):
+        if tag in ("select", "textarea"):
+            self._open = None

@@ -1,0 +1,124 @@
+"""The appliance's roles as real processes, which a test can stop, kill and freeze."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+from appliance.launcher import process
+from tests.stack.clients import Api, Console, wait_for
+
+ROOT = Path(__file__).parents[2]
+
+
+class Role:
+    """One process. Its output goes to `log`, which a restart appends to."""
+
+    def __init__(self, argv, env, log):
+        self.argv, self.env, self.log = argv, env, log
+        self.start()
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.process = process.spawn(self.argv, env=self.env, cwd=ROOT, stdout=log, stderr=log)
+
+    def stop(self):
+        """Sends SIGTERM, and returns the exit status."""
+        self.process.terminate()
+        return self.wait()
+
+    def wait(self):
+        return self.process.wait(60)
+
+    def kill(self):
+        if self.process.poll() is None:
+            process.kill(self.process)
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+class Stack:
+    """A migrated, bootstrapped appliance with web running, no worker, and the starter disabled."""
+
+    def __init__(self, database_url, redis_url, folder, **env):
+        self.folder = folder
+        self.roles = {}  # by name, the latest of each
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("MASKFALL_")}
+        self.env = inherited | {
+            "DJANGO_SETTINGS_MODULE": "appliance.settings",
+            "DATABASE_URL": database_url,
+            "REDIS_URL": redis_url,
+            "MASKFALL_DATA_DIR": str(folder / "data"),
+            "OMP_NUM_THREADS": "1",
+            **_as_text(env),
+        }
+
+    def __enter__(self):
+        self.manage("migrate")
+        first_use = json.loads(self.manage("bootstrap").stdout)
+        self.password, self.key = first_use["admin_password"], first_use["api_key"]
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self.api = self.client(self.key)
+        self.web = self.start("web", "web", "--port", str(port))
+        self.wait_for_web()
+        self.api.ok("PATCH", "/api/models/starter", {"enabled": False})
+        return self
+
+    def __exit__(self, *error):
+        self.api.close()
+        for role in self.roles.values():
+            role.kill()
+
+    def manage(self, *args, check=True, **env):
+        """Runs a management command to its end."""
+        done = subprocess.run(
+            [sys.executable, "-m", "django", *args],
+            env=self.env | _as_text(env),
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert not (check and done.returncode), done.stdout + done.stderr
+        return done
+
+    def start(self, name, *args, prelude="", **env):
+        """Starts a management command. `prelude` is Python that runs first, to plant a fault."""
+        main = f"{prelude}\nimport runpy; runpy.run_module('django', run_name='__main__')"
+        argv = [sys.executable, "-c", main, *args]
+        self.roles[name] = Role(argv, self.env | _as_text(env), self.folder / f"{name}.log")
+        return self.roles[name]
+
+    def start_worker(self, name, **options):
+        """Returns at once; `api.wait_ready` waits for a model."""
+        return self.start(name, "worker", "--device", "cpu", "--name", name, **options)
+
+    def wait_for_web(self):
+        def answers():
+            assert self.web.process.poll() is None, self.web.log.read_text()
+            with suppress(httpx.TransportError):
+                return self.api.get("/healthz").is_success
+
+        wait_for(answers)
+
+    def client(self, key):
+        return Api(self.url, key)
+
+    def console(self, username, password):
+        return Console(self.url, username, password)
+
+
+def _as_text(env):
+    return {name: str(value) for name, value in env.items()}

@@ -1,0 +1,32 @@
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from inference.config import ALGORITHMS, FALLBACKS
+from web.bodies import Strict, one_error
+
+
+def named(choices: tuple[str, ...]) -> Any:
+    """A name that the engine checks, whatever its case."""
+    return Field(None, description=f"One of {', '.join(choices)}")
+
+
+class DecodingOptions(Strict):
+    """What is left out comes from the model's defaults."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = Field(None, description="0 keeps every token")
+    top_p: float | None = None
+    seed: int | None = None
+    stop: Annotated[str | list[str] | None, one_error("must be text or a list of texts")] = None
+    stop_ids: list[int] | None = Field(None, description="Besides the model's own")
+    ignore_eos: bool | None = Field(None, description="Run on past the model's own stop ids")
+    algorithm: str | None = named(ALGORITHMS)
+    steps: int | None = Field(None, description="Passes in which the quota alone fills a block")
+    threshold: float | None = Field(None, description="The confidence that fills a position")
+    fallback: str | None = named(FALLBACKS)
+    bound: float | None = Field(None, description="For entropy_bounded, in nats")
+    edit_threshold: float | None = Field(None, description="For joint_threshold")
+    max_post_steps: int | None = Field(None, description="For joint_threshold")
+    sub_block_size: int | None = Field(None, description="For sub_block_threshold")

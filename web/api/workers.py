@@ -1,0 +1,83 @@
+from datetime import datetime
+from typing import Any
+
+from django.shortcuts import get_object_or_404
+from ninja import Router, Schema, Status
+from pydantic import Field
+
+from appliance.errors import Conflict
+from appliance.models import EngineState, Worker
+from web.auth import KeyedRequest
+
+router = Router()
+
+
+class Progress(Schema):
+    stage: str
+    done: int
+    total: int
+
+
+class EngineOut(Schema):
+    worker: str = Field(validation_alias="worker.name")
+    model: str = Field(validation_alias="model.name")
+    state: EngineState.State
+    model_version: int
+    policy: str = Field(validation_alias="policy_name")
+    policy_version: int
+    progress: Progress | None
+    error: str | None
+    loaded_at: datetime | None
+    pool_tokens: int | None
+    capacity: int
+    jobs: int
+    stats: dict[str, Any]
+
+    @staticmethod
+    def resolve_error(engine: EngineState) -> str | None:
+        return engine.error or None
+
+
+class WorkerOut(Schema):
+    name: str
+    status: str = Field(description="running, draining, stopped or lost")
+    error: str | None
+    hostname: str
+    pid: int
+    device: str
+    device_name: str
+    started_at: datetime
+    heartbeat_at: datetime
+    engines: list[EngineOut]
+
+    @staticmethod
+    def resolve_error(worker: Worker) -> str | None:
+        return worker.error or None
+
+    @staticmethod
+    def resolve_engines(worker: Worker) -> list[EngineState]:
+        return list(worker.engines.live().select_related("model"))
+
+
+class WorkerList(Schema):
+    data: list[WorkerOut]
+
+
+@router.get("", response=WorkerList)
+def list_workers(request: KeyedRequest) -> dict[str, Any]:
+    return {"data": Worker.objects.all()}
+
+
+@router.get("/{name}", response=WorkerOut)
+def get_worker(request: KeyedRequest, name: str) -> Worker:
+    return get_object_or_404(Worker, name=name)
+
+
+@router.delete("/{name}", response={204: None})
+def forget_worker(request: KeyedRequest, name: str) -> Status[None]:
+    """Removes a stopped or lost worker from the list."""
+    worker = get_worker(request, name)
+    if worker.is_live():
+        raise Conflict("worker_running", "Stop the worker first.")
+    worker.delete()
+    return Status(204, None)

@@ -1,0 +1,25 @@
+"""API keys as bearer tokens."""
+
+from django.http import HttpRequest
+from ninja.errors import AuthorizationError
+from ninja.security import HttpBearer
+
+from appliance.keys import find_key
+from appliance.models import ApiKey
+
+
+class KeyedRequest(HttpRequest):
+    auth: ApiKey
+
+
+class AnyKey(HttpBearer):
+    def authenticate(self, request: HttpRequest, token: str) -> ApiKey | None:
+        return find_key(token.strip())
+
+
+class AdministratorKey(AnyKey):
+    def authenticate(self, request: HttpRequest, token: str) -> ApiKey | None:
+        key = super().authenticate(request, token)
+        if key and not key.is_admin:
+            raise AuthorizationError(message="This route needs an administrator's key.")
+        return key

@@ -1,0 +1,46 @@
+"""The Flush button of a model's page and of a policy's."""
+
+from django import forms
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from unfold.admin import ModelAdmin
+from unfold.decorators import action
+from unfold.forms import BaseDialogForm
+from unfold.widgets import UnfoldAdminSelectWidget
+
+from appliance import configuration
+from appliance.errors import Conflict
+from appliance.models import ModelConfig
+from appliance.models.fields import choices
+from inference.cache.config import TIERS
+
+
+class FlushForm(BaseDialogForm):
+    tier = forms.ChoiceField(choices=choices(TIERS), widget=UnfoldAdminSelectWidget)
+
+
+class FlushActions(ModelAdmin):
+    actions_detail = ("flush",)
+    models_lookup: str  # how a model refers to this page's row
+
+    @action(
+        description="Flush a tier",
+        icon="delete_sweep",
+        permissions=["change"],
+        dialog={
+            "title": "Flush a cache tier",
+            "description": "Running jobs carry on. Later ones compute the pages again.",
+            "form_class": FlushForm,
+            "form_submit_text": "Flush",
+        },
+    )
+    def flush(self, request: HttpRequest, form: FlushForm, object_id: str) -> HttpResponse:
+        row = self.get_object(request, object_id)
+        tier = form.cleaned_data["tier"]
+        try:
+            models = ModelConfig.objects.filter(**{self.models_lookup: row and row.pk})
+            names = ", ".join(model.name for model in configuration.flush_cache(models, tier))
+            messages.success(request, f"Workers are flushing the {tier} tier of {names}.")
+        except Conflict as refusal:
+            messages.error(request, str(refusal))
+        return HttpResponse(headers={"HX-Refresh": "true"})

@@ -1,0 +1,62 @@
+from typing import Any
+
+from django import forms
+from unfold import widgets
+
+from appliance import jobs
+from appliance.door import Submission
+from appliance.errors import Refusal
+from appliance.models import Job, ModelConfig
+from inference.errors import InvalidInput
+
+
+class JobForm(forms.Form):
+    model = forms.ModelChoiceField(
+        ModelConfig.objects.filter(enabled=True),
+        to_field_name="name",
+        empty_label=None,
+        widget=widgets.UnfoldAdminSelectWidget,
+    )
+    prompt = forms.CharField(strip=False, widget=widgets.UnfoldAdminTextareaWidget({"rows": 6}))
+    chat = forms.BooleanField(
+        label="Send as a chat message",
+        required=False,
+        initial=True,
+        help_text="When off, the model continues the text as it is.",
+        widget=widgets.UnfoldBooleanSwitchWidget,
+    )
+    max_tokens = forms.IntegerField(required=False, widget=widgets.UnfoldAdminIntegerFieldWidget)
+    temperature = forms.FloatField(required=False, widget=widgets.UnfoldAdminDecimalFieldWidget)
+    options = forms.JSONField(
+        label="Other options",
+        required=False,
+        help_text='Any decoding options of the API, such as {"threshold": 0.8, "stop": ["."]}.',
+        widget=widgets.UnfoldAdminTextInputWidget,
+    )
+
+    def clean_options(self) -> dict[str, Any]:
+        options = self.cleaned_data["options"] or {}
+        if not isinstance(options, dict):
+            raise forms.ValidationError("Must be a JSON object.")
+        return options
+
+    def submit(self) -> Job | None:
+        """None if the form now has errors."""
+        if not self.is_valid():
+            return None
+        data = self.cleaned_data
+        text = data["prompt"].replace("\r\n", "\n")  # a browser's line ends, not the user's
+        given = {
+            name: data[name] for name in ("max_tokens", "temperature") if data[name] is not None
+        }
+        try:
+            submission = Submission(
+                prompt=None if data["chat"] else text,
+                messages=[{"role": "user", "content": text}] if data["chat"] else None,
+                options=data["options"] | given,
+            )
+            return jobs.submit_job(data["model"].name, submission, None)
+        except (InvalidInput, Refusal) as error:
+            field = "prompt" if error.field == "messages" else error.field
+            self.add_error(field if field in self.fields else "options", str(error))
+            return None

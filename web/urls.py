@@ -1,0 +1,20 @@
+"""The route table."""
+
+from django.contrib import admin
+from django.http import HttpResponseNotFound
+from django.urls import path, re_path
+from django.views.decorators.csrf import csrf_exempt
+
+from web.api.root import api
+from web.metrics import metrics
+from web.probes import healthz, readyz
+
+urlpatterns = [
+    path("healthz", healthz),
+    path("readyz", readyz),
+    path("metrics", metrics),
+    path("api/", api.urls),
+    # The console would answer a mistyped route of the API with its login page.
+    re_path("^(?:api|v1)/", csrf_exempt(lambda request: HttpResponseNotFound())),
+    path("", admin.site.urls),
+]
