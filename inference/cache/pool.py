@@ -126,7 +126,7 @@ def runs(
 
 
 def _runtime() -> Any:
-    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    return torch.cuda.cudart()
 
 
 def _unpin(tensor: Tensor) -> None:

@@ -56,8 +56,8 @@ class Writer:
     def store_owed(self) -> Iterator[None]:
         """Stores what write_back has put off, newest first. Yields when it is time to drain."""
         owed = [entry.page for entry in self._device.entries.values() if entry.page.owed]
-        # Reversed, so that a chain's last page comes first and takes the others with it.
-        for page in sorted(reversed(owed), key=lambda page: -page.last_used):
+        # A chain's last page comes first, and takes the others with it.
+        for page in sorted(owed, key=lambda page: page.last_used)[::-1]:
             self._to_storage(page, 1)
             if len(self.backlog) >= MAX_BACKLOG:
                 yield
