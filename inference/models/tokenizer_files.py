@@ -86,7 +86,7 @@ def _added_tokens(
     by_id |= {token["id"]: token for token in listed}
     by_id |= {int(key): token for key, token in settings.get("added_tokens_decoder", {}).items()}
     return [
-        {"id": key, "content": token["content"]}
+        {"id": int(key), "content": token["content"]}
         | {flag: token.get(flag, False) for flag in ADDED_TOKEN_FLAGS}
         for key, token in sorted(by_id.items())
     ]

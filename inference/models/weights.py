@@ -13,6 +13,7 @@ from inference.models.location import Progress
 from inference.models.sources import Adapted, Shards, TensorSource
 from inference.models.spec import Routing
 from inference.results import LoadProgress
+from kernels.linear import Weight
 
 __all__ = ["Experts", "Layer", "Mlp", "TensorSource", "WeightReader", "tensor_shapes"]
 
@@ -21,8 +22,8 @@ COPY_THREADS = 8
 
 @dataclass
 class Mlp:
-    gate_up: Tensor  # [2I, H], the gate's rows first
-    down: Tensor  # [H, I]
+    gate_up: Weight  # [2I, H], the gate's rows first
+    down: Weight  # [H, I]
 
 
 @dataclass
@@ -31,8 +32,8 @@ class Experts:
 
     router: Tensor  # [E, H]
     bias: Tensor | None  # [E], float32
-    gate_up: Tensor  # [E + S, 2I, H]
-    down: Tensor  # [E + S, H, I]
+    gate_up: Weight  # [E + S, 2I, H]
+    down: Weight  # [E + S, H, I]
 
 
 @dataclass
