@@ -1,0 +1,65 @@
+"""Block-causal attention over paged KV, in plain torch, and the shape of its faster forms."""
+
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernels.host import HostLayout
+from kernels.layout import Attend, Layout
+
+
+class Attention(Protocol):
+    def plan(self, layout: Layout, host: HostLayout) -> Attend:
+        """Attention for one pass, to be called once for each layer."""
+
+
+class Replayable(Protocol):
+    """Attention at a fixed size and fixed addresses, which a CUDA graph can hold."""
+
+    def update(self, host: HostLayout) -> None:
+        """Prepares the next call or replay. The previous one must have ended."""
+
+    def __call__(self, q: Tensor, kv: Tensor) -> Tensor: ...
+
+
+class GraphAttention(Attention, Protocol):
+    def replayable(self, layout: Layout) -> Replayable: ...
+
+
+def run_bounds(host: HostLayout) -> list[int]:
+    """Where each lane's run of blocks begins in the pass, and where the last one ends."""
+    return [0, *(np.flatnonzero(np.diff(host.lanes)) + 1).tolist(), len(host.lanes)]
+
+
+class ReferenceAttention:
+    def __init__(self, page_size: int) -> None:
+        self._page_size = page_size
+
+    def plan(self, layout: Layout, host: HostLayout) -> Attend:
+        size = layout.block_size
+        runs = []
+        for first, end in pairwise(run_bounds(host)):
+            length = (int(host.indices[end - 1]) + 1) * size
+            slots = layout.page_table[int(host.lanes[first]), : -(-length // self._page_size)]
+            visible = None
+            if end - first > 1:
+                key_blocks = torch.arange(length, device=slots.device) // size
+                visible = key_blocks <= layout.indices[first:end].repeat_interleave(size)[:, None]
+            runs.append((slice(first * size, end * size), slots, length, visible))
+
+        def attend(q: Tensor, kv: Tensor) -> Tensor:
+            out = torch.empty_like(q)
+            for rows, slots, length, visible in runs:
+                # Gathered as bytes: not every torch can index FP8.
+                pages = kv.view(torch.uint8)[slots].view(kv.dtype).to(q.dtype)
+                k, v = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length]
+                heads_first = q[None, rows].transpose(1, 2)
+                seen = F.scaled_dot_product_attention(heads_first, k, v, visible, enable_gqa=True)
+                out[rows] = seen[0].transpose(0, 1)
+            return out
+
+        return attend

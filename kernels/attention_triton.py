@@ -1,0 +1,229 @@
+"""Block-causal attention over paged KV in Triton, with nothing to plan on the host.
+
+A program serves one tile of one KV head: neighbouring blocks of a lane, with all the query heads
+of the group. So a small block's prompt still fills the matrix units, and a block that is encoded
+shares its read of the context with the next block's first pass.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernels.attention import Replayable
+from kernels.host import HostLayout
+from kernels.launch import begin, ceil_div, chained, power_of_two, processors, stages_that_fit
+from kernels.layout import Attend, Layout
+
+WIDEST_TILE = 128  # query rows: tokens * heads of a group
+MOST_SPLITS = 16
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    splits: int  # parts into which the context is cut, so that a small pass still fills the GPU
+    warps: int
+    buffers: int  # of K and V in flight
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _attend(
+    q: tl.tensor,
+    kv: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    lanes: tl.tensor,
+    indices: tl.tensor,
+    page_table: tl.tensor,
+    scale: tl.tensor,
+    blocks: tl.tensor,
+    table_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    TILE_BLOCKS: tl.constexpr,  # a power of two
+    PIECES: tl.constexpr,  # programs that share a block which is wider than a tile
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    begin(CHAINED)
+    kv_head = tl.program_id(0) % KV_HEADS
+    piece = tl.program_id(0) // KV_HEADS % PIECES
+    first = blocks - 1 - tl.program_id(0) // (KV_HEADS * PIECES)  # the longest contexts go first
+    split, splits = tl.program_id(1), tl.num_programs(1)
+
+    # A tile starts where a lane's run does, or after a full tile. Short runs are one tile; in
+    # longer ones, tiles are aligned to the pass, so that each program can tell by looking around.
+    around = first + tl.arange(0, 4 * TILE_BLOCKS) - 2 * TILE_BLOCKS
+    lane = tl.load(lanes + first)
+    index = tl.load(indices + first)
+    same = tl.load(lanes + around, (around >= 0) & (around < blocks), -1) == lane
+    before = tl.sum((same & (around < first)).to(tl.int32))
+    after = tl.sum((same & (around >= first)).to(tl.int32))
+    short = before + after <= TILE_BLOCKS
+    if (lane < 0) | ((before > 0) & (short | (first % TILE_BLOCKS != 0))):
+        return
+    width = tl.where(short, after, tl.minimum(after, TILE_BLOCKS - first % TILE_BLOCKS))
+
+    row = piece * BLOCK_M + tl.arange(0, BLOCK_M)
+    token = row // GROUP
+    live = token < width * BLOCK_SIZE
+    horizon = (index + token // BLOCK_SIZE + 1) * BLOCK_SIZE
+    dim = tl.arange(0, BLOCK_D)[None, :]
+    head = ((first * BLOCK_SIZE + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
+    query = tl.load(q + head[:, None] * DIM + dim, live[:, None] & (dim < DIM), 0.0)
+
+    length = (index + width) * BLOCK_SIZE
+    share = tl.cdiv(tl.cdiv(length, splits), BLOCK_N) * BLOCK_N
+    end = tl.minimum(length, (split + 1) * share)
+    slots = page_table + lane * table_stride
+    largest = tl.full([BLOCK_M], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
+    weighted = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    for start in range(split * share, end, BLOCK_N):
+        position = start + tl.arange(0, BLOCK_N)
+        slot = tl.load(slots + position // PAGE_SIZE, position < end, 0).to(tl.int64)
+        offset = slot * slot_stride + (kv_head * PAGE_SIZE + position % PAGE_SIZE) * DIM
+        keys = kv + offset[:, None] + dim
+        stored = (position < end)[:, None] & (dim < DIM)
+        key = tl.load(keys, stored, 0.0).to(query.dtype)
+        value = tl.load(keys + KV_HEADS * PAGE_SIZE * DIM, stored, 0.0).to(query.dtype)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        scores = tl.where(position[None, :] < horizon[:, None], scores, -float("inf"))
+        peak = tl.maximum(largest, tl.max(scores, 1))
+        weights = tl.exp2(scores - peak[:, None])
+        decay = tl.exp2(largest - peak)
+        total = total * decay + tl.sum(weights, 1)
+        weighted *= decay[:, None]
+        weighted = tl.dot(weights.to(query.dtype), value, weighted, input_precision="ieee")
+        largest = peak
+
+    total = tl.maximum(total, 1e-30)  # a split may hold nothing that a row can see
+    part = head * splits + split
+    seen = weighted / total[:, None]
+    tl.store(out + part[:, None] * DIM + dim, seen, live[:, None] & (dim < DIM))
+    if log_sums is not None:
+        tl.store(log_sums + part, largest + tl.log2(total), live)
+
+
+@triton.jit(do_not_specialize=["heads"])
+def _merge(
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    heads: tl.tensor,
+    SPLITS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    begin(CHAINED)
+    head = tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None, None]
+    part = head * SPLITS + tl.arange(0, SPLITS)[None, :, None]
+    dim = tl.arange(0, BLOCK_D)[None, None, :]
+    log_sum = tl.load(log_sums + part, head < heads, 0.0)
+    seen = tl.load(parts + part * DIM + dim, (head < heads) & (dim < DIM), 0.0)
+    weight = tl.exp2(log_sum - tl.max(log_sum, 1, keep_dims=True))
+    merged = tl.sum(seen * weight, 1, keep_dims=True) / tl.sum(weight, 1, keep_dims=True)
+    tl.store(out + head * DIM + dim, merged, (head < heads) & (dim < DIM))
+
+
+def choose_tiling(blocks: int, block_rows: int, kv_heads: int, wide: bool, cores: int) -> Tiling:
+    """Wide tiles suit prompts. Narrow ones hold two blocks: one encoded and one denoised."""
+    rows = WIDEST_TILE if wide else min(WIDEST_TILE, power_of_two(2 * block_rows, 16))
+    tiles = ceil_div(blocks * block_rows, rows) if wide or block_rows > rows else blocks
+    programs = tiles * kv_heads
+    if rows == WIDEST_TILE:
+        splits = min(MOST_SPLITS, power_of_two(cores // programs + 1) // 2)
+        return Tiling(rows, 64, max(1, splits), 8, 2)
+    splits = min(MOST_SPLITS, power_of_two(ceil_div(2 * cores, programs)))
+    return Tiling(rows, 64, splits, 4, 2)
+
+
+def attend(q: Tensor, kv: Tensor, layout: Layout, tiling: Tiling) -> Tensor:
+    tokens, heads, dim = q.shape
+    _, _, kv_heads, page_size, _ = kv.shape
+    blocks, block_rows = len(layout.lanes), layout.block_size * heads // kv_heads
+    pieces, padded_dim = ceil_div(block_rows, tiling.rows), power_of_two(dim, 16)
+    out = parts = torch.empty_like(q)
+    log_sums = None
+    if tiling.splits > 1:
+        parts = q.new_empty(tokens, heads, tiling.splits, dim, dtype=torch.float32)
+        log_sums = q.new_empty(tokens, heads, tiling.splits, dtype=torch.float32)
+    row_bytes = padded_dim * q.element_size()
+    held = 2 * tiling.rows * row_bytes
+    buffers = stages_that_fit(tiling.buffers, 2 * tiling.keys * row_bytes, q.device, held)
+    _attend[(blocks * pieces * kv_heads, tiling.splits)](
+        q,
+        kv,
+        parts,
+        log_sums,
+        layout.lanes,
+        layout.indices,
+        layout.page_table,
+        dim**-0.5 * math.log2(math.e),
+        blocks,
+        layout.page_table.stride(0),
+        kv.stride(0),
+        GROUP=heads // kv_heads,
+        KV_HEADS=kv_heads,
+        DIM=dim,
+        BLOCK_SIZE=layout.block_size,
+        PAGE_SIZE=page_size,
+        TILE_BLOCKS=max(1, power_of_two(tiling.rows // block_rows + 1) // 2),
+        PIECES=pieces,
+        BLOCK_M=tiling.rows,
+        BLOCK_N=tiling.keys,
+        BLOCK_D=padded_dim,
+        num_warps=tiling.warps,
+        num_stages=2 * buffers + 1,  # the slots are fetched as far ahead of K and V again
+        **chained(q.device),
+    )
+    if log_sums is not None:
+        together = max(1, 16 // tiling.splits)
+        _merge[(ceil_div(tokens * heads, together),)](
+            parts,
+            log_sums,
+            out,
+            tokens * heads,
+            tiling.splits,
+            dim,
+            together,
+            padded_dim,
+            **chained(q.device),
+        )
+    return out
+
+
+@dataclass(frozen=True)
+class _Planned:
+    layout: Layout
+    wide: bool
+
+    def update(self, host: HostLayout) -> None:
+        """The kernel reads all that it needs from the layout on the device."""
+
+    def __call__(self, q: Tensor, kv: Tensor) -> Tensor:
+        blocks, kv_heads = len(self.layout.lanes), kv.shape[2]
+        block_rows = self.layout.block_size * q.shape[1] // kv_heads
+        tiling = choose_tiling(blocks, block_rows, kv_heads, self.wide, processors(q.device))
+        return attend(q, kv, self.layout, tiling)
+
+
+class TritonAttention:
+    def plan(self, layout: Layout, host: HostLayout) -> Attend:
+        return _Planned(layout, wide=len(host.lanes) > 2 * len(set(host.lanes.tolist())))
+
+    def replayable(self, layout: Layout) -> Replayable:
+        return _Planned(layout, wide=False)

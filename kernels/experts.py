@@ -1,0 +1,63 @@
+"""Routing and the mixture of experts, in plain torch."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernels.layout import Layout
+from kernels.linear import Weight, linear, silu_mul
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """One layer's experts. Those past the router's last row are shared: every token uses them."""
+
+    router: Tensor  # [routed, hidden]
+    bias: Tensor | None  # [routed], float32; it steers the choice but not the weights
+    gate_up: Weight  # [routed + shared, 2 * inner, hidden]
+    down: Weight  # [routed + shared, hidden, inner]
+    top_k: int
+    sigmoid: bool  # else softmax
+    groups: int
+    top_groups: int
+    normalize: bool
+    scale: float
+
+    @property
+    def shared(self) -> int:
+        return self.gate_up.shape[0] - len(self.router)
+
+
+def route(x: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
+    """Each token's routed experts and their float32 weights, both [tokens, top_k]."""
+    if mixture.sigmoid:
+        scores = F.linear(x.float(), mixture.router.float()).sigmoid()
+    else:
+        scores = F.linear(x, mixture.router).float().softmax(-1)
+    choice = scores if mixture.bias is None else scores + mixture.bias
+    if mixture.top_groups < mixture.groups:
+        grouped = choice.unflatten(1, (mixture.groups, -1))
+        best = grouped.topk(2).values.sum(-1).topk(mixture.top_groups).indices
+        kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, True)
+        choice = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
+    chosen = choice.topk(mixture.top_k).indices
+    weights = scores.gather(1, chosen)
+    if mixture.normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return chosen, weights * mixture.scale
+
+
+def experts(x: Tensor, mixture: Mixture, layout: Layout) -> Tensor:
+    def apply(expert: int, rows: Tensor) -> Tensor:
+        return linear(silu_mul(linear(rows, mixture.gate_up[expert])), mixture.down[expert])
+
+    chosen, weights = route(x, mixture)
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in chosen.unique().tolist():
+        tokens, rank = (chosen == expert).nonzero(as_tuple=True)
+        out.index_add_(0, tokens, apply(expert, x[tokens]) * weights[tokens, rank, None])
+    for shared in range(mixture.shared):
+        out += apply(len(mixture.router) + shared, x)
+    return out.to(x.dtype)

@@ -1,0 +1,30 @@
+"""What the host and the kernels agree on. No torch, so that the scheduler can use it."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+PADDING = -1  # the lane of a block that only fills a pass up to a captured size
+BLANK = -1  # a masked position. Never the mask's id, which a prompt may hold
+UNREAD = -1  # a position that has no row of logits in this pass
+
+
+class Order(IntEnum):
+    """How a block's blanks are ranked. Ties go to the left."""
+
+    CONFIDENCE = 0
+    LEFTMOST = 1
+    ENTROPY = 2
+
+
+@dataclass(frozen=True)
+class HostLayout:
+    """A `kernels.layout.Layout` on the host, without padding, for what must be planned there."""
+
+    lanes: Ints
+    indices: Ints
+    page_table: Ints

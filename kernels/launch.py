@@ -1,0 +1,67 @@
+"""What every Triton kernel here shares: how it is launched, and how its inputs reach the GPU."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+ASSUMED_PROCESSORS = 8  # under Triton's interpreter
+
+
+@cache
+def chained(device: torch.device) -> dict[str, Any]:
+    """Options that let a kernel be set up while the one before it still runs (Hopper and later).
+
+    Such a kernel must call `begin` before it touches memory.
+    """
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
+        return {"CHAINED": True, "launch_pdl": True}
+    return {"CHAINED": False}
+
+
+@triton.jit
+def begin(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@cache
+def processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return ASSUMED_PROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@cache
+def _shared_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1 << 20
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+
+
+def stages_that_fit(wanted: int, stage_bytes: int, device: torch.device, held: int = 0) -> int:
+    """Pipelines are tuned on an H100; other cards, and float32, have room for fewer stages."""
+    return max(1, min(wanted, (_shared_memory(device) - held - 2048) // stage_bytes))
+
+
+def power_of_two(n: int, least: int = 1) -> int:
+    return max(least, 1 << (n - 1).bit_length())
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@triton.jit(do_not_specialize=["size"])
+def _copy(target: tl.tensor, source: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + at, tl.load(source + at, at < size), at < size)
+
+
+def copy(target: Tensor, source: Tensor) -> None:
+    """A small copy from pinned memory. As a kernel, it never queues behind a copy of KV pages."""
+    _copy[(ceil_div(len(source), 512),)](target, source, len(source), BLOCK=512)

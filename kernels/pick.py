@@ -1,0 +1,68 @@
+"""A candidate token for each row of logits, greedy or drawn, in plain torch."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LOW_32 = 0xFFFFFFFF
+
+
+class Sampling(NamedTuple):
+    """One value for each row."""
+
+    temperature: Tensor  # 0 is greedy, and then the rest is ignored
+    top_k: Tensor  # 0 keeps every token
+    top_p: Tensor
+    key: Tensor  # [rows, 2] int32: all that the row's draw depends on
+
+
+class Picks(NamedTuple):
+    """One value for each row, from the distribution after temperature and filters."""
+
+    token: Tensor  # int32
+    confidence: Tensor
+    entropy: Tensor  # nats
+
+
+def pick(logits: Tensor, sampling: Sampling, banned: int) -> Picks:
+    """`banned` has no probability. Of equal logits the lowest id wins, and filters keep all."""
+    scores = logits.to(torch.float32, copy=True)
+    scores[:, banned] = -torch.inf
+    token = scores.argmax(-1)
+    if len(rows := sampling.temperature.nonzero()[:, 0]):
+        temperature, top_k, top_p, key = (values[rows] for values in sampling)
+        scores[rows] = _filter(scores[rows] / temperature[:, None], top_k, top_p)
+        token[rows] = (scores[rows] + _gumbel(key, scores.shape[1])).argmax(-1)
+    probabilities = scores.softmax(-1)
+    confidence = probabilities.gather(1, token[:, None])[:, 0]
+    entropy = -(probabilities * scores.log_softmax(-1).clamp_(min=-1e30)).sum(-1)
+    return Picks(token.int(), confidence, entropy)
+
+
+def _filter(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    if not (top_k.any() or (top_p < 1).any()):
+        return scores
+    size = scores.shape[1]
+    ranked = scores.sort(descending=True).values
+    kth = ranked.gather(1, torch.where(top_k > 0, top_k.clamp(max=size), size).long()[:, None] - 1)
+    probabilities = ranked.masked_fill(ranked < kth, -torch.inf).softmax(-1)
+    before = probabilities.cumsum(-1) - probabilities
+    kept = ((before <= top_p[:, None]) | (top_p[:, None] >= 1)).sum(-1, keepdim=True)
+    return scores.masked_fill(scores < torch.maximum(kth, ranked.gather(1, kept - 1)), -torch.inf)
+
+
+def _gumbel(key: Tensor, size: int) -> Tensor:
+    """Noise that is a pure function of the key and the token id, so no batch can change it."""
+    first, second = (key.long() & LOW_32).split(1, 1)
+    ids = torch.arange(size, device=key.device)
+    bits = _mix(_mix((ids * 0x9E3779B1 + first) & LOW_32) ^ second)
+    uniform = ((bits >> 9).float() + 0.5) / 2**23
+    return -(-uniform.log()).log()
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """MurmurHash3's finaliser, on 32-bit words held in int64."""
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B & LOW_32
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35 & LOW_32
+    return bits ^ (bits >> 16)

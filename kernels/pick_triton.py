@@ -1,0 +1,186 @@
+"""A candidate token for each row of logits. A greedy row is read once.
+
+Top-k and top-p need no sort: each is a cut-off logit, found two bits at a time.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernels.launch import begin, chained, power_of_two
+from kernels.pick import Picks, Sampling
+
+NEVER = tl.constexpr(-1e30)  # finite, so that it can be subtracted and multiplied by zero
+WIDTH = tl.constexpr(8)  # neighbouring logits that one thread folds before any are compared
+
+
+@triton.jit
+def _read(
+    row: tl.tensor, start: tl.tensor, banned: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    ids = start + tl.arange(0, LANES)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    x = tl.load(row + ids, ids < VOCAB, 0.0).to(tl.float32)
+    return ids, tl.where((ids < VOCAB) & (ids != banned), tl.maximum(x, NEVER), NEVER)
+
+
+@triton.jit
+def _survey(
+    row: tl.tensor,
+    banned: tl.tensor,
+    sharpness: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The best id, its logit, and the sums of e^z and z e^z, for z = (logit - best) * sharpness."""
+    peak = tl.full([LANES], NEVER, tl.float32)
+    best = tl.zeros([LANES], tl.int32)
+    mass = tl.zeros([LANES], tl.float32)
+    moment = tl.zeros([LANES], tl.float32)
+    for start in tl.range(0, VOCAB, LANES * WIDTH, num_stages=3):
+        ids, x = _read(row, start, banned, VOCAB, LANES)
+        top = tl.max(x, 1)
+        best = tl.where(top > peak, tl.min(tl.where(x == top[:, None], ids, VOCAB), 1), best)
+        top = tl.maximum(top, peak)
+        z, shift = (x - top[:, None]) * sharpness, (peak - top) * sharpness
+        weight, decay = tl.exp(z), tl.exp(shift)
+        moment = decay * moment + decay * shift * mass + tl.sum(weight * z, 1)
+        mass = decay * mass + tl.sum(weight, 1)
+        peak = top
+    highest = tl.max(peak)
+    shift = (peak - highest) * sharpness
+    decay = tl.exp(shift)
+    token = tl.min(tl.where(peak == highest, best, VOCAB))
+    return token, highest, tl.sum(decay * mass), tl.sum(decay * moment + decay * shift * mass)
+
+
+@triton.jit
+def _as_float(rank: tl.tensor) -> tl.tensor:
+    """The float32 that has this place among all of them, counting from 0 up to 2^32."""
+    bits = tl.where(rank >= 0x80000000, rank - 0x80000000, -1 - rank)
+    return bits.to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _cut_off(
+    row: tl.tensor,
+    banned: tl.tensor,
+    highest: tl.tensor,
+    sharpness: tl.tensor,
+    wanted: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """The largest logit from which up the weights exceed `wanted`.
+
+    With a sharpness of 0, every token weighs 1.
+    """
+    rank = tl.full([], 0, tl.int64)
+    for digit in range(row.dtype.element_ty.primitive_bitwidth // 2):
+        unit = tl.full([], 1, tl.int64) << (30 - 2 * digit)
+        low, middle = _as_float(rank + unit), _as_float(rank + 2 * unit)
+        high = _as_float(rank + 3 * unit)
+        from_low = tl.zeros([LANES], tl.float32)
+        from_middle = tl.zeros([LANES], tl.float32)
+        from_high = tl.zeros([LANES], tl.float32)
+        for start in tl.range(0, VOCAB, LANES * WIDTH, num_stages=3):
+            _, x = _read(row, start, banned, VOCAB, LANES)
+            weight = tl.exp((x - highest) * sharpness)
+            from_low += tl.sum(tl.where(x >= low, weight, 0.0), 1)
+            from_middle += tl.sum(tl.where(x >= middle, weight, 0.0), 1)
+            from_high += tl.sum(tl.where(x >= high, weight, 0.0), 1)
+        steps = tl.where(tl.sum(from_low) > wanted, 1, 0)
+        steps = tl.where(tl.sum(from_middle) > wanted, 2, steps)
+        rank += unit * tl.where(tl.sum(from_high) > wanted, 3, steps)
+    return tl.where(rank > 0, _as_float(rank), NEVER)
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def _draw(
+    row: tl.tensor,
+    banned: tl.tensor,
+    highest: tl.tensor,
+    sharpness: tl.tensor,
+    cut: tl.tensor,
+    key: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """A Gumbel-max draw among the logits from `cut` up, with their sums as in `_survey`."""
+    first = tl.load(key).to(tl.uint32, bitcast=True)
+    second = tl.load(key + 1).to(tl.uint32, bitcast=True)
+    peak = tl.full([LANES], NEVER, tl.float32)
+    best = tl.zeros([LANES], tl.int32)
+    mass = tl.zeros([LANES], tl.float32)
+    moment = tl.zeros([LANES], tl.float32)
+    for start in range(0, VOCAB, LANES * WIDTH):
+        ids, x = _read(row, start, banned, VOCAB, LANES)
+        z = tl.where((x >= cut) & (x > NEVER), (x - highest) * sharpness, NEVER)
+        bits = _mix(_mix(ids.to(tl.uint32) * 0x9E3779B1 + first) ^ second)
+        noisy = z - tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) / 8388608.0))
+        top = tl.max(noisy, 1)
+        best = tl.where(top > peak, tl.min(tl.where(noisy == top[:, None], ids, VOCAB), 1), best)
+        peak = tl.maximum(top, peak)
+        weight = tl.exp(z)
+        mass += tl.sum(weight, 1)
+        moment += tl.sum(weight * z, 1)
+    return tl.min(tl.where(peak == tl.max(peak), best, VOCAB)), tl.sum(mass), tl.sum(moment)
+
+
+@triton.jit(do_not_specialize=["banned"])
+def _pick(
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    keys: tl.tensor,
+    tokens: tl.tensor,
+    confidences: tl.tensor,
+    entropies: tl.tensor,
+    banned: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    begin(CHAINED)
+    at = tl.program_id(0)
+    row = logits + at.to(tl.int64) * VOCAB
+    temperature = tl.load(temperatures + at)
+    sharpness = 1.0 / tl.where(temperature > 0, temperature, 1.0)
+    token, highest, mass, moment = _survey(row, banned, sharpness, VOCAB, LANES)
+    weight = 1.0
+    if temperature > 0:
+        top_k, top_p, key = tl.load(top_ks + at), tl.load(top_ps + at), keys + 2 * at
+        cut = tl.full([], NEVER, tl.float32)
+        if top_k > 0:
+            cut = _cut_off(row, banned, highest, 0.0, top_k.to(tl.float32) - 0.5, VOCAB, LANES)
+            if top_p < 1:
+                token, mass, moment = _draw(row, banned, highest, sharpness, cut, key, VOCAB, LANES)
+        if top_p < 1:
+            nucleus = _cut_off(row, banned, highest, sharpness, top_p * mass, VOCAB, LANES)
+            cut = tl.maximum(cut, nucleus)
+        token, mass, moment = _draw(row, banned, highest, sharpness, cut, key, VOCAB, LANES)
+        weight = tl.exp((tl.load(row + token).to(tl.float32) - highest) * sharpness)
+    tl.store(tokens + at, token)
+    tl.store(confidences + at, weight / mass)
+    tl.store(entropies + at, tl.log(mass) - moment / mass)
+
+
+def pick(logits: Tensor, sampling: Sampling, banned: int) -> Picks:
+    rows, vocab = logits.shape
+    picks = Picks(
+        *(logits.new_empty(rows, dtype=t) for t in (torch.int32, torch.float32, torch.float32))
+    )
+    lanes = min(1024, power_of_two(vocab // 16, 16))
+    warps = max(1, lanes // 64)
+    _pick[(rows,)](
+        logits, *sampling, *picks, banned, vocab, lanes, num_warps=warps, **chained(logits.device)
+    )
+    return picks

@@ -1,0 +1,184 @@
+"""Routing in two kernels: the router's product, then the choice and each expert's queue.
+
+Tokens join an expert's queue by an atomic counter, so nothing is sorted. The order within a queue
+varies from run to run, but no token's result depends on it.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernels.experts import Mixture
+from kernels.launch import begin, ceil_div, chained, power_of_two
+from kernels.layout import Layout
+
+
+class Queues(NamedTuple):
+    """An entry is `token * parts + rank`, where a token's parts are its top k, then the shared."""
+
+    lengths: Tensor  # [experts]
+    entries: Tensor  # [experts, tokens]
+    weights: Tensor  # [tokens, parts], float32
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _score(
+    x: tl.tensor,
+    router: tl.tensor,
+    logits: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    ROUTED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    begin(CHAINED)
+    if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
+        every = tl.arange(0, BLOCK_E)
+        tl.store(lengths + every, 0, every < EXPERTS)
+    expert = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    split = tl.program_id(2)
+    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for step in range((HIDDEN + SPLITS * BLOCK_K - 1) // (SPLITS * BLOCK_K)):
+        k = (step * SPLITS + split) * BLOCK_K + tl.arange(0, BLOCK_K)
+        rows = tl.load(x + token * HIDDEN + k[None, :], (token < tokens) & (k < HIDDEN)[None, :], 0)
+        inside = (expert < ROUTED) & (k < HIDDEN)[:, None]
+        columns = tl.load(router + expert * HIDDEN + k[:, None], inside, 0)
+        total = tl.dot(rows, columns, total, input_precision="ieee")
+    inside = (token < tokens) & (expert < ROUTED)
+    tl.store(logits + (token * SPLITS + split) * ROUTED + expert, total, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _choose(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    lanes: tl.tensor,
+    lengths: tl.tensor,
+    entries: tl.tensor,
+    weights: tl.tensor,
+    tokens: tl.tensor,
+    scale: tl.tensor,
+    SPLITS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PARTS: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    begin(CHAINED)
+    ROUTED: tl.constexpr = GROUPS * WIDTH
+    NEVER: tl.constexpr = -float("inf")
+    token = tl.program_id(0)
+    live = tl.load(lanes + token // BLOCK_SIZE) >= 0
+    group, member = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_W)[None, :]
+    expert = group[:, None] * WIDTH + member
+    real = (group < GROUPS)[:, None] & (member < WIDTH)
+    logit = tl.zeros([BLOCK_G, BLOCK_W], tl.float32)
+    for split in tl.static_range(SPLITS):
+        logit += tl.load(logits + (token * SPLITS + split) * ROUTED + expert, real, 0.0)
+
+    if SIGMOID:
+        score = tl.sigmoid(logit)
+    else:
+        score = tl.where(real, tl.exp(logit - tl.max(tl.where(real, logit, NEVER))), 0.0)
+        score /= tl.sum(score)
+    choice = score
+    if bias is not None:
+        choice += tl.load(bias + expert, real, 0.0)
+    choice = tl.where(real, choice, NEVER)
+    if TOP_GROUPS < GROUPS:
+        best, where = tl.max(choice, 1, return_indices=True)
+        merit = best + tl.max(tl.where(member == where[:, None], NEVER, choice), 1)
+        tied = (merit[None, :] == merit[:, None]) & (group[None, :] < group[:, None])
+        beaten_by = tl.sum(((merit[None, :] > merit[:, None]) | tied).to(tl.int32), 1)
+        choice = tl.where((beaten_by < TOP_GROUPS)[:, None], choice, NEVER)
+
+    part = tl.arange(0, BLOCK_P)
+    chosen = ROUTED + part - TOP_K
+    weight = tl.zeros([BLOCK_P], tl.float32)
+    for rank in tl.static_range(TOP_K):
+        # With NaN scores nothing equals the maximum, and the default keeps the index in range.
+        winner = tl.min(tl.where(choice == tl.max(choice), expert, ROUTED - 1 - rank + ROUTED))
+        winner %= ROUTED
+        won = real & (expert == winner)
+        chosen = tl.where(part == rank, winner, chosen)
+        weight = tl.where(part == rank, tl.sum(tl.where(won, score, 0.0)), weight)
+        choice = tl.where(won, NEVER, choice)
+    if NORMALIZE:
+        weight /= tl.sum(weight) + 1e-20
+    used = (part < PARTS) & live
+    tl.store(weights + token * PARTS + part, tl.where(part < TOP_K, weight * scale, 1.0), used)
+    place = tl.atomic_add(lengths + chosen, 1, used, sem="relaxed")
+    tl.store(entries + chosen * tokens + place, token * PARTS + part, used & (place < tokens))
+
+
+def route(x: Tensor, mixture: Mixture, layout: Layout) -> Queues:
+    """Padding joins no queue, so it costs no expert's weights."""
+    (tokens, hidden), routed = x.shape, len(mixture.router)
+    experts, parts = routed + mixture.shared, mixture.top_k + mixture.shared
+    # Few tokens give few tiles, so the sum over the hidden size is shared out too.
+    rows, columns, splits = (32, 32, 8) if tokens <= 256 else (64, 64, 2 if tokens <= 1024 else 1)
+    logits = x.new_empty(tokens, splits, routed, dtype=torch.float32)
+    queues = Queues(
+        x.new_empty(experts, dtype=torch.int32),
+        x.new_empty(experts, tokens, dtype=torch.int32),
+        x.new_empty(tokens, parts, dtype=torch.float32),
+    )
+    _score[(ceil_div(routed, columns), ceil_div(tokens, rows), splits)](
+        x,
+        mixture.router,
+        logits,
+        queues.lengths,
+        tokens,
+        ROUTED=routed,
+        EXPERTS=experts,
+        HIDDEN=hidden,
+        SPLITS=splits,
+        BLOCK_M=rows,
+        BLOCK_N=columns,
+        BLOCK_K=min(256 // x.element_size(), power_of_two(hidden, 16)),
+        BLOCK_E=power_of_two(experts),
+        num_stages=3,
+        **chained(x.device),
+    )
+    _choose[(tokens,)](
+        logits,
+        mixture.bias,
+        layout.lanes,
+        *queues,
+        tokens,
+        mixture.scale,
+        SPLITS=splits,
+        GROUPS=mixture.groups,
+        WIDTH=routed // mixture.groups,
+        TOP_GROUPS=mixture.top_groups,
+        TOP_K=mixture.top_k,
+        PARTS=parts,
+        SIGMOID=mixture.sigmoid,
+        NORMALIZE=mixture.normalize,
+        BLOCK_SIZE=layout.block_size,
+        BLOCK_G=power_of_two(mixture.groups),
+        BLOCK_W=power_of_two(routed // mixture.groups),
+        BLOCK_P=power_of_two(parts),
+        num_warps=1,
+        **chained(x.device),
+    )
+    return queues

@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+from kernels import linear, linear_triton, norm, norm_triton, rope, rope_triton
+from kernels.linear import FP8
+from tests.kernels.cases import (
+    DEVICE,
+    DTYPE,
+    TOLERANCE,
+    error,
+    make_kv,
+    make_layout,
+    on_gpu,
+    randn,
+)
+
+FP8_STEP = 0.07  # three bits of mantissa; Triton's interpreter rounds them its own way
+
+
+@pytest.mark.parametrize("shape", [(5, 48), (3, 3, 576), on_gpu((700, 9, 2048))])
+def test_the_fused_norm_adds_to_the_residual_and_normalises_it(shape):
+    x, residual, weight = randn(*shape), randn(shape[0], shape[-1]), randn(shape[-1])
+    expected_residual = residual.float().clone()
+    expected = norm.add_norm(x.float(), expected_residual, weight.float(), 1e-6)
+    assert error(norm_triton.add_norm(x, residual, weight, 1e-6), expected) < TOLERANCE
+    assert error(residual, expected_residual) < TOLERANCE
+
+
+@pytest.mark.parametrize("inner", [80, 2500, on_gpu(12288)])
+def test_the_fused_activation_agrees_with_torch(inner):
+    gate_up = randn(3, 2 * inner, scale=3)
+    assert error(linear_triton.silu_mul(gate_up), linear.silu_mul(gate_up.float())) < TOLERANCE
+
+
+def test_quantising_keeps_every_row_to_fp8_precision_whatever_its_scale():
+    x = randn(4, 200) * torch.tensor([0, 1e-3, 1, 1e3], device=DEVICE, dtype=DTYPE)[:, None]
+    for quantize in (linear.quantize, linear_triton.quantize):
+        rows = quantize(x)
+        restored = rows.values.float() * rows.scales[:, None]
+        assert not restored[0].any()
+        assert all(error(restored[row], x[row]) < 2 * FP8_STEP for row in (1, 2, 3))
+
+
+@pytest.mark.parametrize("tokens", [3, 100])
+def test_an_fp8_product_is_close_to_the_full_one(tokens):
+    x, weight = randn(tokens, 256), randn(96, 256)
+    quantized = linear.quantize(weight)
+    plain = linear.linear(x.float(), quantized)
+    assert 1e-3 < error(plain, x.float() @ weight.float().T) < FP8_STEP
+    assert error(linear_triton.linear(x, quantized), plain) < 2e-2
+
+
+@pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotary", "normed"),
+    [(9, 3, 64, 64, False), (4, 2, 24, 12, True), (16, 4, 128, 64, True)],
+)
+def test_the_fused_rotation_stores_k_and_v_on_their_pages_and_nowhere_else(
+    heads, kv_heads, dim, rotary, normed, kv_dtype
+):
+    runs = [(0, 3), (7, 1)]
+    layout, _, slots = make_layout(runs, 4, 8)
+    padded, _, _ = make_layout(runs, 4, 8, padding=1)
+    qkv = randn(20, (heads + 2 * kv_heads) * dim)
+    norms = (randn(dim), randn(dim)) if normed else None
+    rotation = rope.make_rotation(rotary, 1000.0, 64, DEVICE)
+    kv = make_kv(slots, kv_heads, 8, dim, kv_dtype)
+    before = kv.float().clone()
+    expected_kv = kv.clone() if kv_dtype == FP8 else before.clone()
+    wide_norms = norms and tuple(weight.float() for weight in norms)
+
+    expected = rope.rope_store(qkv[:16].float(), wide_norms, 1e-6, rotation, layout, expected_kv)
+    q = rope_triton.rope_store(qkv, norms, 1e-6, rotation, padded, kv)
+
+    assert error(q[:16], expected) < TOLERANCE
+    assert error(kv.float(), expected_kv.float()) < (2 * FP8_STEP if kv_dtype == FP8 else TOLERANCE)
+    untouched = (expected_kv.float() == before).all(-1)
+    assert (~untouched).sum() == 16 * 2 * kv_heads
+    assert torch.equal(kv.float()[untouched], before[untouched])
