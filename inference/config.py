@@ -87,7 +87,9 @@ class Decoding:
 
     def over(self, defaults: "Decoding") -> "Decoding":
         """These settings, with `defaults` wherever one is not set."""
-        given = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
+        given = {
+            f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None
+        }
         return replace(defaults, **given)
 
 

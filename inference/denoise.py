@@ -1,0 +1,145 @@
+"""The decoding algorithms, as data: which logits a pass reads, and the rule that fills blanks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inference.config import Decoding
+from inference.lanes import Batch, Choice, Lanes
+from inference.models.spec import ModelSpec
+from kernels.host import BLANK, UNREAD, Ints, Order
+
+NEVER = 2.0  # a threshold that no confidence passes
+COLDEST = 1e-4  # below this, dividing logits by the temperature can overflow
+
+SETTINGS = np.dtype(
+    [
+        *((name, np.int32) for name in ("order", "steps", "window", "post_passes", "top_k")),
+        *((name, np.float32) for name in ("threshold", "bound", "edit_threshold")),
+        *((name, np.float32) for name in ("temperature", "top_p")),
+        ("seed", np.int64),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Readout:
+    """The head's work in one pass, in the order of the kernels' arguments."""
+
+    choice: Choice
+    hidden_rows: Ints  # the rows of the pass whose logits are needed
+    sampling: tuple[NDArray[Any], ...]
+    pick_rows: Ints  # [lanes, block size]: each position's place in `hidden_rows`
+    rules: tuple[NDArray[Any], ...]
+
+
+def _settings(decoding: Decoding, block_size: int) -> dict[str, Any]:
+    """Every algorithm is a case of one rule; see `kernels.fill`."""
+    by_threshold = {
+        "threshold": decoding.threshold,
+        "order": Order.LEFTMOST if decoding.fallback == "leftmost" else Order.CONFIDENCE,
+    }
+    steps = {"steps": min(decoding.steps or block_size, block_size)}
+    own: dict[str | None, dict[str, Any]] = {
+        "threshold": by_threshold | steps,
+        "static": steps,
+        "sequential": steps | {"order": Order.LEFTMOST},
+        "entropy_bounded": {"order": Order.ENTROPY, "bound": decoding.bound},
+        "joint_threshold": by_threshold
+        | {"edit_threshold": decoding.edit_threshold, "post_passes": decoding.max_post_steps},
+        "sub_block_threshold": by_threshold | {"window": decoding.sub_block_size or block_size},
+    }
+    return {
+        "order": Order.CONFIDENCE,
+        "steps": block_size,
+        "window": block_size,
+        "post_passes": 0,
+        "top_k": decoding.top_k,
+        "threshold": NEVER,
+        "bound": -1.0,
+        "edit_threshold": NEVER,
+        "temperature": decoding.temperature and max(decoding.temperature, COLDEST),
+        "top_p": decoding.top_p,
+        "seed": decoding.seed,
+    } | own[decoding.algorithm]
+
+
+class Denoiser:
+    def __init__(self, spec: ModelSpec, lanes: Lanes) -> None:
+        self._spec, self._lanes = spec, lanes
+        self._settings = np.zeros(len(lanes.active), SETTINGS)
+        self._offsets = np.arange(spec.block_size, dtype=np.int32)
+
+    def seat(self, lane: int, decoding: Decoding) -> None:
+        values = _settings(decoding, self._spec.block_size)
+        self._settings[lane] = tuple(values[name] for name in SETTINGS.names or ())
+
+    def begin(self, batch: Batch) -> Readout | None:
+        """Counts the pass, and works out what the head must do once the layers have run."""
+        state, size, offsets = self._lanes, self._spec.block_size, self._offsets
+        chosen = np.flatnonzero(batch.denoising | batch.seeding)
+        if not len(chosen):
+            return None
+        lanes, current, seeding = batch.lanes[chosen], batch.current[chosen], batch.seeding[chosen]
+        settings, passes = self._settings[lanes], state.passes[lanes]
+        before = state.blocks[lanes, current]
+        blank = before == BLANK
+        positions = current[:, None] * size + offsets
+        generated = positions >= state.prompt_length[lanes, None]
+        editing = settings["edit_threshold"] < NEVER
+
+        # Blanks are read in the leftmost window that has any; a seed is a window of one.
+        window = np.where(seeding, 1, settings["window"])
+        read = blank & (offsets < ((blank.argmax(1) // window + 1) * window)[:, None])
+        if editing.any():
+            # A seed's row belongs to the previous block, so it is never edited.
+            editable = generated & ~blank & (offsets >= self._spec.shifted)
+            read |= editable & editing[:, None]
+        owner, offset = read.nonzero()
+        pick_rows = np.full(read.shape, UNREAD, np.int32)
+        pick_rows[owner, offset] = np.arange(len(owner))
+        block_in_pass = (batch.end - batch.first).cumsum()[chosen] - ~seeding
+        hidden_rows = block_in_pass[owner] * size + offset - self._spec.shifted
+
+        temperature = np.where(seeding, np.float32(0), settings["temperature"])
+        keys = np.zeros((len(owner), 2), np.int32)
+        if temperature.any():
+            keys = _draw_keys(settings["seed"][owner], positions[owner, offset], passes[owner])
+        steps = settings["steps"]
+        quota = np.maximum(size // steps + (passes < size % steps), 1)
+
+        post = ~blank.any(1)
+        state.passes[lanes] += ~seeding
+        state.post_passes[lanes] += post
+        # With shifted logits, a block of one token is all seed: nothing in it can be edited.
+        spent = seeding | (state.post_passes[lanes] >= settings["post_passes"])
+        choice = Choice(
+            lanes=lanes,
+            current=current,
+            before=before,
+            output=generated & (positions < state.end[lanes, None]),
+            post=post,
+            spent=spent,
+            early=~editing & self._spec.stops_early,
+            stop_ids=state.stop_ids[lanes, None],
+        )
+        sampling = temperature[owner], settings["top_k"][owner], settings["top_p"][owner], keys
+        limits = (settings[name] for name in ("threshold", "bound", "edit_threshold"))
+        rules = settings["order"], quota, *limits
+        return Readout(choice, hidden_rows.astype(np.int32), sampling, pick_rows, rules)
+
+
+def _draw_keys(seeds: NDArray[np.int64], positions: Ints, passes: Ints) -> Ints:
+    """[rows, 2]: 64 well-mixed bits of the seed, the position and the pass within its block."""
+    moment = positions.astype(np.uint64) << np.uint64(32) | passes.astype(np.uint64)
+    return _mix(_mix(seeds.view(np.uint64)) ^ moment).view(np.int32).reshape(-1, 2)
+
+
+def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """One step of SplitMix64."""
+    bits = bits + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ bits >> np.uint64(31)

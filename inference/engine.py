@@ -1,0 +1,297 @@
+"""The engine: submit, cancel, step. One thread makes all the calls."""
+
+import itertools
+import math
+import time
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import torch
+
+from inference.cache.build import open_cache
+from inference.checks import check_int, check_number
+from inference.config import Decoding, EngineConfig
+from inference.errors import InvalidInput
+from inference.lanes import Flags
+from inference.loading import Model, Progress, load_model
+from inference.memory import MemoryProbe
+from inference.prompts import Limits, prepare
+from inference.request import Request
+from inference.results import EngineStats, FinishReason, Memory, Phase, Result, Update
+from inference.runner import Pass
+from inference.scheduler import Scheduler
+from inference.startup import start, storage_namespace
+from inference.text import TextStream
+from kernels.host import BLANK, Ints
+
+Prompt = str | Sequence[int]
+COPY_WAIT = 0.002  # seconds that a step with no pass to run waits for the cache
+COUNTERS = ("passes", "denoise_passes", "filled_tokens", "blocks", "encoded_tokens")
+
+
+class Engine:
+    def __init__(
+        self, config: EngineConfig, *, progress: Progress | None = None, model: Model | None = None
+    ) -> None:
+        """Loads the model, unless it is given, and warms up."""
+        model = model or load_model(config, progress)
+        setup = start(config, model, progress)
+        self.config, self.checkpoint, self.device = config, model.checkpoint, model.decoder.device
+        self._spec = spec = model.decoder.spec
+        self._runner, self._lanes, self._denoiser = setup.runner, setup.lanes, setup.denoiser
+        self.page_size, self.max_running_requests = setup.page_size, len(setup.lanes.active)
+        pool_tokens = len(setup.pool) * self.page_size
+        self.limits = Limits(spec.vocab_size, spec.context_length, spec.block_size, pool_tokens)
+        self.cache = open_cache(
+            config.cache,
+            page_size=self.page_size,
+            device_pool=setup.pool.view(torch.uint8).flatten(1),
+            namespace=lambda: storage_namespace(config, model, setup.pool),
+        )
+        self._scheduler = Scheduler(
+            spec, self.cache, self._lanes, setup.max_pass_tokens, self._on_seat
+        )
+        self._probe = MemoryProbe(self.device, model.decoder.nbytes + setup.pool.nbytes)
+        self._memory: Memory | None = None  # read at most once a step
+        self._requests: dict[str, Request] = {}
+        self._arrivals = itertools.count()
+        self._deadlines: dict[str, float] = {}
+        self._next_deadline = math.inf
+        self._in_flight: Pass | None = None
+        self._updates: list[Update] = []
+        self._counts: Counter[str] = Counter()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self._updates or self._scheduler.seated)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        decoding: Decoding | None = None,
+        *,
+        request_id: str | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+        cache_salt: str | None = None,
+    ) -> Request:
+        """Queues a request. A higher priority goes first and preempts; `timeout` is in seconds."""
+        request = self._make_request(prompt, decoding, request_id, priority, cache_salt)
+        check_number("timeout", timeout, -1e30)
+        if timeout is not None:
+            self._deadlines[request.id] = deadline = time.monotonic() + timeout
+            self._next_deadline = min(self._next_deadline, deadline)
+        self._enqueue(request)
+        return request
+
+    def cancel(self, request_id: str) -> bool:
+        """False if there is no such unfinished request. The next step has its result."""
+        if (request := self._requests.get(request_id)) is not None:
+            self._finish(request, FinishReason.CANCELLED)
+        return request is not None
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        decoding: Decoding | Sequence[Decoding] | None = None,
+        *,
+        cache_salt: str | None = None,
+    ) -> list[Result]:
+        """Runs the prompts together. If one is refused, none is run."""
+        if isinstance(prompts, str):
+            raise InvalidInput("prompts", "must be a list of prompts, not one text")
+        each = decoding if isinstance(decoding, Sequence) else [decoding] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidInput("decoding", f"{len(each)} settings for {len(prompts)} prompts")
+        requests = [
+            self._make_request(prompt, own, None, 0, cache_salt)
+            for prompt, own in zip(prompts, each, strict=True)
+        ]
+        for request in requests:
+            self._enqueue(request)
+        ours = {request.id for request in requests}
+        others: list[Update] = []
+        try:
+            for request in requests:
+                while request.result is None or request.lane is not None:
+                    others += [update for update in self.step() if update.request_id not in ours]
+        finally:
+            for request in requests:
+                self.cancel(request.id)  # only after an interruption is there any left
+            self._updates = others + [u for u in self._updates if u.request_id not in ours]
+        return [request.result for request in requests if request.result]
+
+    def step(self) -> list[Update]:
+        """Ends the pass in flight and launches the next. Returns the new text and results."""
+        self._check_open()
+        self._memory = None
+        self._expire()
+        self.cache.poll()
+        self._scheduler.schedule()
+        with self._runner.on_stream():
+            self._runner.send_pages()
+            ended, self._in_flight = self._in_flight, None
+            if ended:
+                blocks, milliseconds = ended.wait()
+                done = self._lanes.apply(ended.readout.choice, blocks) if ended.readout else None
+            if batch := self._scheduler.next_batch():
+                self._in_flight = self._runner.launch(batch, self._denoiser.begin)
+        if ended:
+            self._record(ended, blocks, milliseconds)
+            if ended.readout and done is not None:
+                self._deliver(ended.readout.choice.lanes, blocks, done)
+        self._scheduler.vacate(in_flight=batch.lanes if batch else ())
+        if self._requests and not (ended or batch):
+            self.cache.poll(COPY_WAIT)
+        updates, self._updates = self._updates, []
+        return updates
+
+    def stats(self) -> EngineStats:
+        running = len(self._scheduler.running)
+        return EngineStats(
+            waiting=len(self._requests) - running,
+            running=running,
+            preemptions=self._scheduler.preemptions,
+            cache=self.cache.stats(),
+            **{name: self._counts[name] for name in COUNTERS},
+        )
+
+    def set_policies(
+        self,
+        *,
+        eviction_policy: str | None = None,
+        write_policy: str | None = None,
+        prefetch_policy: str | None = None,
+        prefetch_timeout_base: float | None = None,
+        prefetch_timeout_per_ki_token: float | None = None,
+    ) -> None:
+        """Takes effect at once, and keeps what is cached."""
+        self.cache.set_policies(
+            eviction_policy=eviction_policy,
+            write_policy=write_policy,
+            prefetch_policy=prefetch_policy,
+            prefetch_timeout_base=prefetch_timeout_base,
+            prefetch_timeout_per_ki_token=prefetch_timeout_per_ki_token,
+        )
+
+    def flush(self, tier: str) -> bool:
+        """Drops the unused pages of "device", "host" or "storage". False if the store failed."""
+        return self.cache.flush(tier)
+
+    def close(self) -> None:
+        """Cancels what is unfinished, completes the writes to storage and frees the memory."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            for request_id in list(self._requests):
+                self.cancel(request_id)
+            self._runner.close()
+            self._scheduler.vacate(in_flight=())
+        finally:
+            self._in_flight, self._updates = None, []
+            self.cache.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("the engine is closed")
+
+    def _make_request(
+        self,
+        prompt: Prompt,
+        decoding: Decoding | None,
+        request_id: str | None,
+        priority: int,
+        cache_salt: str | None,
+    ) -> Request:
+        self._check_open()
+        if request_id in self._requests:
+            raise InvalidInput("request_id", f"{request_id!r} is already in the engine")
+        check_int("priority", priority, -(2**31))
+        if not isinstance(cache_salt, str | None):
+            raise InvalidInput("cache_salt", "must be text")
+        ids, decoding = prepare(self.checkpoint, prompt, decoding, self.limits)
+        return Request(
+            uuid.uuid4().hex if request_id is None else request_id,
+            ids,
+            decoding,
+            model_stop_ids=self._spec.stop_ids,
+            text=TextStream(self.checkpoint.tokenizer, decoding.stop or ()),
+            priority=priority,
+            arrival=next(self._arrivals),
+            cache_salt=cache_salt,
+        )
+
+    def _enqueue(self, request: Request) -> None:
+        self._requests[request.id] = request
+        self._scheduler.add(request)
+
+    def _on_seat(self, request: Request) -> None:
+        assert request.lane is not None
+        self._denoiser.seat(request.lane, request.decoding)
+        request.memory.setdefault("before_forward", self._read_memory())
+
+    def _read_memory(self) -> Memory:
+        self._memory = self._memory or self._probe.read()
+        return self._memory
+
+    def _expire(self) -> None:
+        if (now := time.monotonic()) >= self._next_deadline:
+            for request_id in [key for key, due in self._deadlines.items() if due <= now]:
+                self._finish(self._requests[request_id], FinishReason.DEADLINE)
+            self._next_deadline = min(self._deadlines.values(), default=math.inf)
+
+    def _record(self, ended: Pass, blocks: Ints, milliseconds: float) -> None:
+        """Counts the pass for its requests, and shares the pages that it completed."""
+        batch, seated, size = ended.batch, self._scheduler.seated, self._spec.block_size
+        denoising, encoded = batch.denoising, np.minimum(batch.end, batch.current)
+        for lane in batch.lanes[denoising].tolist():
+            if (request := seated[lane]).phase is Phase.ENCODING:
+                request.enter(Phase.DENOISING)
+            if request.result is None:
+                request.denoise_steps_ms.append(milliseconds)
+        for lane in batch.lanes[~denoising].tolist():
+            seated[lane].encode_passes += 1
+
+        page_blocks = self._lanes.page_blocks
+        full = encoded // page_blocks > batch.first // page_blocks
+        for lane, end in zip(batch.lanes[full].tolist(), encoded[full].tolist(), strict=True):
+            request = seated[lane]
+            assert request.lease is not None
+            self.cache.publish(request.lease, request.tokens, end * size)
+
+        self._counts["passes"] += 1
+        self._counts["denoise_passes"] += int(np.count_nonzero(denoising))
+        self._counts["encoded_tokens"] += int((encoded - batch.first).sum()) * size
+        if ended.readout:
+            filled = (ended.readout.choice.before == BLANK) & (blocks != BLANK)
+            self._counts["filled_tokens"] += int(np.count_nonzero(filled))
+
+    def _deliver(self, lanes: Ints, blocks: Ints, done: Flags) -> None:
+        for lane, block in zip(lanes[done].tolist(), blocks[done].tolist(), strict=True):
+            if (request := self._scheduler.seated[lane]).result is None:
+                self._counts["blocks"] += 1
+                text, reason = request.accept(block)
+                if reason is not None:
+                    self._finish(request, reason, text)
+                elif text:
+                    self._updates.append(Update(request.id, text))
+
+    def _finish(self, request: Request, reason: FinishReason, text: str = "") -> None:
+        if request.memory:
+            request.memory["after_forward"] = self._read_memory()
+        text += request.finish(reason)
+        self._scheduler.remove(request)
+        del self._requests[request.id]
+        self._deadlines.pop(request.id, None)
+        self._updates.append(Update(request.id, text, request.result))

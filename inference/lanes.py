@@ -1,0 +1,167 @@
+"""The running requests as rows of arrays, so that a pass costs no Python per request.
+
+The GPU is idle from the end of one pass to the launch of the next. Only `apply` and `next_batch`
+run in that gap; everything else is done while a pass is in flight. Lengths here count blocks.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inference.models.spec import ModelSpec
+from inference.request import Draft, Request
+from kernels.host import BLANK, HostLayout, Ints
+
+Flags = NDArray[np.bool_]
+NO_STOP = -2  # pads a lane's stop ids: neither a token nor a blank
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One pass. The arrays after `ids` have a value for each lane in it."""
+
+    layout: HostLayout
+    ids: Ints  # [blocks, block size], with the mask's id in the blanks
+    lanes: Ints
+    first: Ints  # the lane's blocks from here up to `end` are in the pass
+    end: Ints
+    current: Ints  # the block that is being denoised
+    seeding: Flags  # its first token is still to be read from the previous block's last row
+
+    @property
+    def denoising(self) -> Flags:
+        return self.end > self.current
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The lanes whose current block a pass may change, and what settles those blocks."""
+
+    lanes: Ints
+    current: Ints
+    before: Ints  # [lanes, block size]
+    output: Flags  # [lanes, block size]: neither prompt nor past the request's end
+    post: Flags  # the pass began with no blanks, so it can only edit
+    spent: Flags  # no post pass may follow this one
+    early: Flags  # a stop id with no blank to its left ends the block
+    stop_ids: Ints  # [lanes, 1, stops]
+
+
+class Lanes:
+    def __init__(self, count: int, spec: ModelSpec, page_size: int) -> None:
+        self._spec = spec
+        self.page_blocks = page_size // spec.block_size
+        # A multiple of 16 keeps the rows of the page table aligned.
+        pages = -(-spec.context_length // (16 * page_size)) * 16
+        self.page_table = np.zeros((count, pages), np.int32)
+        self.stale_pages: set[int] = set()  # lanes whose row the device has not seen
+        self.blocks = np.zeros((count, pages * self.page_blocks, spec.block_size), np.int32)
+
+        def column() -> Ints:
+            return np.zeros(count, np.int32)
+
+        self.encoded = column()  # blocks whose KV is stored, or will be by the pass in flight
+        self.current = column()
+        self.paged = column()  # blocks that have a page
+        self.last = column()  # one past the request's last block
+        self.passes = column()  # of the current block
+        self.post_passes = column()
+        self.priority = np.zeros(count, np.int64)
+        self.prompt_length, self.end = column(), column()  # in tokens
+        self.active = np.zeros(count, np.bool_)
+        self.stop_ids = np.full((count, 1), NO_STOP, np.int32)
+        self.free = list(reversed(range(count)))
+
+    def seat(self, request: Request, matched_tokens: int) -> int:
+        lane, size = self.free.pop(), self._spec.block_size
+        current, last = len(request.tokens) // size, -(-request.end // size)
+        tokens = self.blocks[lane].reshape(-1)
+        tokens[: len(request.tokens)] = request.tokens
+        tokens[len(request.tokens) : last * size] = BLANK
+        self.passes[lane] = self.post_passes[lane] = 0
+        if draft := request.draft:
+            self.blocks[lane, current] = draft.block
+            self.passes[lane], self.post_passes[lane] = draft.passes, draft.post_passes
+        self.encoded[lane], self.paged[lane] = matched_tokens // size, 0
+        self.current[lane], self.last[lane] = current, last
+        self.prompt_length[lane], self.end[lane] = request.prompt_length, request.end
+        self.priority[lane], self.active[lane] = request.priority, True
+
+        stops = list(request.stop_ids)
+        if (missing := len(stops) - self.stop_ids.shape[1]) > 0:
+            self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=NO_STOP)
+        self.stop_ids[lane] = NO_STOP
+        self.stop_ids[lane, : len(stops)] = stops
+        return lane
+
+    def draft(self, lane: int) -> Draft:
+        block = self.blocks[lane, self.current[lane]].tolist()
+        return Draft(block, int(self.passes[lane]), int(self.post_passes[lane]))
+
+    def set_pages(self, lane: int, slots: list[int]) -> None:
+        known = self.paged[lane] // self.page_blocks
+        self.page_table[lane, known : len(slots)] = slots[known:]
+        self.paged[lane] = len(slots) * self.page_blocks
+        self.stale_pages.add(lane)
+
+    def short_of_pages(self) -> list[int]:
+        """The pass in flight may finish any block, so each lane wants a page one block ahead."""
+        wanted = np.minimum(self.current + 2, self.last)
+        return np.flatnonzero(self.active & (self.paged < wanted)).tolist()
+
+    def backlog(self, priority: int) -> int:
+        """Prompt blocks still to encode, in lanes of at least this priority."""
+        behind = self.current - self.encoded
+        return int(behind[self.active & (behind > 1) & (self.priority >= priority)].sum())
+
+    def next_batch(self, order: Ints, budget: int) -> Batch | None:
+        """Every lane's unencoded final blocks, then its current one. Prompts share `budget`."""
+        lanes = order[self.active[order]]
+        first, current = self.encoded[lanes], self.current[lanes]
+        seeding = np.zeros(len(lanes), np.bool_)
+        if self._spec.shifted:
+            seeding = self.blocks[lanes, current, 0] == BLANK
+        end = np.minimum(current + ~seeding, self.paged[lanes])
+        behind = current - first
+        if behind.sum() > budget:
+            prompt = np.where(behind > 1, behind, 0)
+            allowed = np.maximum(budget - (prompt.cumsum(dtype=np.int32) - prompt), 0)
+            end = np.where(allowed < prompt, first + allowed, end)
+        counts = end - first
+        if not counts.all():
+            kept = counts > 0
+            lanes, first, end, current, seeding, counts = (
+                values[kept] for values in (lanes, first, end, current, seeding, counts)
+            )
+        if not len(lanes):
+            return None
+        self.encoded[lanes] = np.minimum(end, current)
+
+        block_lanes = lanes.repeat(counts)
+        indices = (end - counts.cumsum(dtype=np.int32)).repeat(counts)
+        indices += np.arange(len(indices), dtype=np.int32)
+        ids = self.blocks[block_lanes, indices]
+        ids[ids == BLANK] = self._spec.mask_id
+        layout = HostLayout(block_lanes, indices, self.page_table)
+        return Batch(layout, ids, lanes, first, end, current, seeding & (end == current))
+
+    def apply(self, choice: Choice, after: Ints) -> Flags:
+        """Stores the new blocks and moves on from the final ones. Returns which have output."""
+        lanes = choice.lanes
+        self.blocks[lanes, choice.current] = after
+        blank = after == BLANK
+        final = choice.spent & ~blank.any(1)
+        if choice.post.any():
+            final |= choice.post & (after == choice.before).all(1)
+        done = final
+        if (stops := after[:, :, None] == choice.stop_ids).any():
+            reached = stops.any(2) & choice.output & (blank.cumsum(1) == 0)
+            stopped = reached.any(1) & (final | choice.early)
+            self.active[lanes[stopped]] = False
+            done = final | stopped
+        if len(moving := lanes[final]):
+            self.current[moving] += 1
+            self.passes[moving] = self.post_passes[moving] = 0
+            self.active[moving] &= self.current[moving] < self.last[moving]
+        return done

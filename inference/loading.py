@@ -1,0 +1,90 @@
+"""From settings to a network on its device."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from inference.config import EngineConfig
+from inference.errors import CapacityError, InvalidInput
+from inference.memory import available_bytes, gib
+from inference.models.checkpoint import Checkpoint, open_checkpoint
+from inference.models.decoder import Decoder
+from inference.models.spec import ModelSpec
+from inference.models.weights import TensorSource, WeightReader, tensor_shapes
+from inference.results import LoadProgress
+from kernels.suite import reference_kernels, tuned_kernels
+
+Progress = Callable[[LoadProgress], None]
+
+
+@dataclass(frozen=True)
+class Model:
+    checkpoint: Checkpoint
+    decoder: Decoder
+    tuned: bool
+
+
+def load_model(config: EngineConfig, progress: Progress | None = None) -> Model:
+    choose_device(config.device)  # fail before a download
+    return build_model(config, open_checkpoint(config, progress=progress), None, progress)
+
+
+def build_model(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    source: TensorSource | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """The tensors come from `source`, or else from the checkpoint's files."""
+    device = choose_device(config.device)
+    on_gpu = device.type == "cuda"
+    native = torch.bfloat16 if on_gpu else torch.float32
+    dtype = native if config.dtype == "auto" else getattr(torch, config.dtype)
+    tuned = config.kernels == "tuned" or (config.kernels == "auto" and on_gpu and dtype == native)
+    fp8 = config.weight_dtype == "fp8"
+    if tuned and on_gpu:
+        _check_generation(device, config)
+
+    needed = weight_bytes(checkpoint.spec, dtype.itemsize, fp8)
+    available = available_bytes(device, config.memory_fraction)
+    if needed > available:
+        raise CapacityError(
+            f"the weights need {gib(needed)}, but {device} has {gib(available)} to give; "
+            "free some memory, raise memory_fraction or set weight_dtype to fp8"
+        )
+    reader = WeightReader(checkpoint, device, dtype, source=source, progress=progress)
+    decoder = Decoder(
+        checkpoint.spec, reader, tuned_kernels() if tuned else reference_kernels(), fp8
+    )
+    if on_gpu:
+        torch.cuda.current_stream(device).synchronize()  # passes run on another stream
+    return Model(checkpoint, decoder, tuned)
+
+
+def choose_device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= gpus:
+        raise InvalidInput("device", f"there is no {name}: torch sees {gpus} CUDA devices")
+    return torch.device("cuda", index)
+
+
+def weight_bytes(spec: ModelSpec, itemsize: int, fp8: bool) -> int:
+    return sum(
+        math.prod(shape) * (1 if fp8 and ".mlp." in name and "_proj" in name else itemsize)
+        for name, shape in tensor_shapes(spec).items()
+    )
+
+
+def _check_generation(device: torch.device, config: EngineConfig) -> None:
+    capability = torch.cuda.get_device_capability(device)
+    card = torch.cuda.get_device_name(device)
+    if capability < (8, 0):
+        raise InvalidInput("device", f"{card} has no bfloat16 units; set dtype to float32")
+    for field in ("weight_dtype", "kv_dtype"):
+        if getattr(config, field) == "fp8" and capability < (8, 9):
+            raise InvalidInput(field, f"{card} has no FP8 units; they begin with Ada and Hopper")

@@ -1,0 +1,92 @@
+"""The network of every family: one pre-norm transformer, with the differences in its spec."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inference.models.spec import ModelSpec
+from inference.models.weights import Experts, Layer, Mlp, WeightReader
+from kernels.experts import Mixture
+from kernels.layout import Attend, Layout
+from kernels.linear import Quantized, quantize
+from kernels.rope import make_rotation
+from kernels.suite import Kernels
+
+
+class Decoder:
+    """Holds weights and nothing else: the KV pool and the batch are arguments."""
+
+    def __init__(self, spec: ModelSpec, reader: WeightReader, kernels: Kernels, fp8: bool) -> None:
+        self.spec, self.kernels = spec, kernels
+        self.embedding = reader.embedding()
+        self.layers = [
+            _quantized(reader.layer(index)) if fp8 else reader.layer(index)
+            for index in range(spec.layers)
+        ]
+        self.norm = reader.norm()
+        self.head = self.embedding if (head := reader.head()) is None else head
+        # The last block is denoised whole, even where it runs past the context.
+        positions = spec.context_length + spec.block_size
+        self._rotation = make_rotation(spec.rotary_dim, spec.rope_theta, positions, self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.embedding.dtype
+
+    @property
+    def nbytes(self) -> int:
+        parts = [self.embedding, self.norm, None if self.head is self.embedding else self.head]
+        for layer in self.layers:
+            parts += [*vars(layer).values(), *vars(layer.mlp).values()]
+        return sum(part.nbytes for part in parts if isinstance(part, Tensor | Quantized))
+
+    def forward(self, ids: Tensor, layout: Layout, attend: Attend, pool: list[Tensor]) -> Tensor:
+        """[tokens] -> [tokens, hidden], storing each layer's K and V in its part of `pool`."""
+        kernels, eps = self.kernels, self.spec.norm_eps
+        x = F.embedding(ids, self.embedding)
+        residual = torch.zeros_like(x)
+        for layer, kv in zip(self.layers, pool, strict=True):
+            x = kernels.add_norm(x, residual, layer.input_norm, eps)
+            qkv = kernels.linear(x, layer.qkv, layer.qkv_bias)
+            norms = None if layer.q_norm is None else (layer.q_norm, layer.k_norm)
+            q = kernels.rope_store(qkv, norms, eps, self._rotation, layout, kv)
+            x = kernels.linear(attend(q, kv).flatten(1), layer.out, layer.out_bias)
+            x = kernels.add_norm(x, residual, layer.post_norm, eps)
+            if isinstance(layer.mlp, Experts):
+                x = kernels.experts(x, self._mixture(layer.mlp), layout)
+            else:
+                inner = kernels.silu_mul(kernels.linear(x, layer.mlp.gate_up))
+                x = kernels.linear(inner, layer.mlp.down)
+        return kernels.add_norm(x, residual, self.norm, eps)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.kernels.linear(hidden, self.head)
+
+    def _mixture(self, experts: Experts) -> Mixture:
+        routing = self.spec.routing
+        assert routing is not None
+        return Mixture(
+            router=experts.router,
+            bias=experts.bias,
+            gate_up=experts.gate_up,
+            down=experts.down,
+            top_k=routing.top_k,
+            sigmoid=routing.score == "sigmoid",
+            groups=routing.groups,
+            top_groups=routing.top_groups,
+            normalize=routing.normalize,
+            scale=routing.scale,
+        )
+
+
+def _quantized(layer: Layer) -> Layer:
+    """The MLPs hold most of the bytes. Attention, the router and the head stay as they are."""
+    mlp: Mlp | Experts = layer.mlp
+    assert isinstance(mlp.gate_up, Tensor) and isinstance(mlp.down, Tensor)
+    return replace(layer, mlp=replace(mlp, gate_up=quantize(mlp.gate_up), down=quantize(mlp.down)))

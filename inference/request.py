@@ -1,0 +1,125 @@
+"""One request: its final tokens, its text and where its time went. No torch."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inference.cache.config import TIERS
+from inference.cache.prefix import Lease
+from inference.config import Decoding
+from inference.results import FinishReason, Memory, Phase, Result
+from inference.text import TextStream
+
+STAGES = {
+    Phase.WAITING: "queued",
+    Phase.LOADING: "loading",
+    Phase.ENCODING: "encoding",
+    Phase.DENOISING: "denoising",
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A block in the making, kept over a preemption so that no pass is repeated."""
+
+    block: Sequence[int]
+    passes: int
+    post_passes: int
+
+
+class Request:
+    def __init__(
+        self,
+        id: str,
+        prompt: list[int],
+        decoding: Decoding,
+        *,
+        model_stop_ids: frozenset[int],
+        text: TextStream,
+        priority: int,
+        arrival: int,
+        cache_salt: str | None,
+    ) -> None:
+        assert decoding.max_new_tokens is not None
+        self.id, self.decoding, self.cache_salt = id, decoding, cache_salt
+        self.priority = priority
+        self.rank = (-priority, arrival)  # the smallest is served first and preempted last
+        self.tokens = prompt  # the prompt, then the output of every final block
+        self.prompt_length = len(prompt)
+        self.end = len(prompt) + decoding.max_new_tokens
+        own_stops = frozenset(decoding.stop_ids or ())
+        self.stop_ids = own_stops if decoding.ignore_eos else own_stops | model_stop_ids
+        self.phase = Phase.WAITING
+        self.result: Result | None = None
+
+        self.lease: Lease | None = None
+        self.lane: int | None = None
+        self.draft: Draft | None = None
+
+        self.denoise_steps_ms: list[float] = []
+        self.encode_passes = 0
+        self.preemptions = 0
+        self.first_lease: Lease | None = None  # the receipt tells of the prompt, not of resuming
+        self.memory: dict[str, Memory] = {}
+        self._text = text
+        self._page_keys: list[bytes] = []
+        self._stage_ms = dict.fromkeys(STAGES.values(), 0.0)
+        self._submitted = self._phase_began = time.perf_counter()
+        self._first_block_ms: float | None = None
+
+    def enter(self, phase: Phase) -> None:
+        now = time.perf_counter()
+        self._stage_ms[STAGES[self.phase]] += (now - self._phase_began) * 1e3
+        self.phase, self._phase_began = phase, now
+
+    def take_lease(self) -> Lease | None:
+        """Hands the lease over for release."""
+        lease, self.lease = self.lease, None
+        if lease is not None and len(lease.keys) > len(self._page_keys):
+            self._page_keys = lease.keys
+        return lease
+
+    def accept(self, block: list[int]) -> tuple[str, FinishReason | None]:
+        """Takes a block that is final, at least up to a stop id. Returns new text, and any end."""
+        if self._first_block_ms is None:
+            self._first_block_ms = (time.perf_counter() - self._submitted) * 1e3
+        known = len(self.tokens)
+        new = block[known % len(block) :][: self.end - known]
+        if not self.stop_ids.isdisjoint(new):
+            stop = next(at for at, token in enumerate(new) if token in self.stop_ids)
+            self.tokens += new[: stop + 1]
+            return self._text.push(new[:stop]), FinishReason.STOP
+        self.tokens += new
+        text = self._text.push(new)
+        if self._text.stopped:
+            return text, FinishReason.STOP
+        return text, FinishReason.LENGTH if len(self.tokens) == self.end else None
+
+    def finish(self, reason: FinishReason) -> str:
+        """Sets the result and returns the text that was still held back."""
+        assert self.decoding.seed is not None
+        self.enter(Phase.DONE)
+        rest, output = self._text.finish(), self.tokens[self.prompt_length :]
+        if self._text.stopped:
+            output, reason = output[: self._text.kept], FinishReason.STOP
+        first = self.first_lease
+        keys = max(self._page_keys, self.lease.keys if self.lease else [], key=len)
+        self.result = Result(
+            request_id=self.id,
+            prompt_tokens=self.prompt_length,
+            output_ids=output,
+            text=self._text.text,
+            finish_reason=reason,
+            seed=self.decoding.seed,
+            denoise_passes=len(self.denoise_steps_ms),
+            encode_passes=self.encode_passes,
+            preemptions=self.preemptions,
+            cached_tokens=dict(first.cached_tokens) if first else dict.fromkeys(TIERS, 0),
+            missed_tokens=dict(first.missed_tokens) if first else {},
+            page_keys=b"".join(key[:8] for key in keys),
+            stage_ms=self._stage_ms,
+            first_block_ms=self._first_block_ms,
+            denoise_steps_ms=self.denoise_steps_ms,
+            memory=self.memory,
+        )
+        return rest

@@ -1,0 +1,189 @@
+"""Who runs: admission, pages and preemption. No torch.
+
+It works while a pass is in flight, so a request leaves in two moves: its lane is switched off at
+once, and its pages go back when no pass uses them any more.
+"""
+
+from bisect import insort
+from collections.abc import Callable, Container
+from operator import attrgetter
+
+import numpy as np
+
+from inference.cache.prefix import Acquired, PrefixCache
+from inference.lanes import Batch, Lanes
+from inference.models.spec import ModelSpec
+from inference.request import Request
+from inference.results import Phase
+from kernels.host import Ints
+
+RANK = attrgetter("rank")
+
+
+class Scheduler:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        cache: PrefixCache,
+        lanes: Lanes,
+        max_pass_tokens: int,
+        on_seat: Callable[[Request], None],
+    ) -> None:
+        self._spec, self._cache, self._lanes, self._on_seat = spec, cache, lanes, on_seat
+        self._budget = max(1, max_pass_tokens // spec.block_size)
+        self.waiting: list[Request] = []  # by rank, as is `running`
+        self.running: list[Request] = []
+        self.seated: dict[int, Request] = {}  # by lane: the running and the leaving
+        self._leaving: list[Request] = []
+        self._order: Ints | None = None  # the lanes of `running`, until that changes
+        self.preemptions = 0
+
+    def add(self, request: Request) -> None:
+        insort(self.waiting, request, key=RANK)
+
+    def remove(self, request: Request) -> None:
+        if request.lane is None:
+            self.waiting.remove(request)
+            self._release(request)
+        elif request not in self._leaving:
+            self._unseat(request)
+
+    def schedule(self) -> None:
+        """Gives pages to the running requests first, and what is left to the waiting."""
+        starved = self._grow()
+        if self.waiting:
+            self._admit(starved)
+            self._grow()
+        if self._order is None:
+            self._order = np.array([request.lane for request in self.running], np.int32)
+
+    def next_batch(self) -> Batch | None:
+        assert self._order is not None
+        return self._lanes.next_batch(self._order, self._budget)
+
+    def vacate(self, in_flight: Container[int]) -> None:
+        """Frees the lanes and pages of those who left. The preempted go back to the queue."""
+        for request in [r for r in self._leaving if r.lane not in in_flight]:
+            assert request.lane is not None
+            if request.result is None:
+                request.draft = self._lanes.draft(request.lane)
+                request.preemptions += 1
+                self.preemptions += 1
+                request.enter(Phase.WAITING)
+                self.add(request)
+            self._leaving.remove(request)
+            self._lanes.free.append(request.lane)
+            del self.seated[request.lane]
+            request.lane = None
+            self._release(request)
+
+    def _grow(self) -> Request | None:
+        """Returns the first in rank that is left without a page that it wants."""
+        lanes, starved = self._lanes, None
+        for request in sorted(map(self.seated.__getitem__, lanes.short_of_pages()), key=RANK):
+            lane, lease = request.lane, request.lease
+            assert lane is not None and lease is not None
+            if not lanes.active[lane]:
+                continue
+            current = int(lanes.current[lane])
+            stuck = lanes.paged[lane] <= current
+            blocks = current + 1 if stuck else current + 2
+            state = self._cache.grow(lease, -(-blocks // lanes.page_blocks))
+            if state is Acquired.READY:
+                lanes.set_pages(lane, lease.slots)
+                continue
+            starved = starved or request
+            if stuck and state is Acquired.NO_ROOM:
+                self._make_room(request)
+        return starved
+
+    def _make_room(self, request: Request) -> None:
+        """The last in rank gives way. If that is `request`, it waits for the others to finish."""
+        if self._leaving:
+            return
+        if self.running[-1] is not request:
+            self._unseat(self.running[-1])
+        elif len(self.running) == 1:
+            # Alone and still short: the rest is held by loads, or by its own duplicate pages.
+            loading = [other for other in self.waiting if other.phase is Phase.LOADING]
+            for other in loading:
+                self._release(other)
+                other.enter(Phase.WAITING)
+            if not loading:
+                self._unseat(request)
+
+    def _admit(self, starved: Request | None) -> None:
+        lanes = self._lanes
+        seats, promised = len(lanes.free), len(self._leaving)
+        blocked = False
+        for request in self.waiting[: len(lanes.active)]:
+            if not seats:
+                if promised:
+                    promised -= 1
+                elif not self._displace_for(request):
+                    return
+                continue
+            # Behind a blocked request only loads go on, since they hold pages until they run.
+            if request.phase is Phase.WAITING:
+                blocked = (
+                    blocked
+                    or (starved is not None and starved.rank < request.rank)
+                    or lanes.backlog(request.priority) >= self._budget
+                )
+                if blocked:
+                    continue
+            state = self._acquire(request)
+            if state is Acquired.NO_ROOM:
+                if not blocked and not self._leaving:
+                    self._displace_for(request)
+                blocked = True
+            else:
+                seats -= 1
+
+    def _acquire(self, request: Request) -> Acquired:
+        if request.lease is None:
+            known, size = len(request.tokens), self._spec.block_size
+            # With shifted logits, the next block's seed needs the last row computed again.
+            reusable = (known - self._spec.shifted) // size * size
+            request.lease = self._cache.lease(
+                request.tokens,
+                reusable=reusable,
+                salt=request.cache_salt,
+                priority=request.priority,
+            )
+        state = self._cache.acquire(request.lease)
+        if state is Acquired.READY:
+            self._seat(request)
+        else:
+            request.enter(Phase.LOADING if state is Acquired.LOADING else Phase.WAITING)
+        return state
+
+    def _seat(self, request: Request) -> None:
+        lease, size = request.lease, self._spec.block_size
+        assert lease is not None
+        self.waiting.remove(request)
+        insort(self.running, request, key=RANK)
+        self._order = None
+        request.lane = self._lanes.seat(request, lease.matched)
+        self._lanes.set_pages(request.lane, lease.slots)
+        self.seated[request.lane] = request
+        request.first_lease = request.first_lease or lease
+        encoded = lease.matched // size == len(request.tokens) // size
+        request.enter(Phase.DENOISING if encoded else Phase.ENCODING)
+        self._on_seat(request)
+
+    def _displace_for(self, request: Request) -> bool:
+        outranks = bool(self.running) and self.running[-1].priority < request.priority
+        if outranks:
+            self._unseat(self.running[-1])
+        return outranks
+
+    def _unseat(self, request: Request) -> None:
+        self.running.remove(request)
+        self._lanes.active[request.lane] = False
+        self._leaving.append(request)
+        self._order = None
+
+    def _release(self, request: Request) -> None:
+        if (lease := request.take_lease()) is not None:
+            self._cache.release(lease)

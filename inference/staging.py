@@ -1,0 +1,55 @@
+"""Small arrays on their way to the device, packed into one pinned buffer and one copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kernels.suite import Kernels
+
+ALIGNMENT = 4  # words; Triton compiles a kernel again for a pointer that is not 16-byte aligned
+
+
+def aligned(words: int) -> int:
+    return -(-words // ALIGNMENT) * ALIGNMENT
+
+
+class Staging:
+    """The pinned buffer grows as needed, and is rewritten only once the device has read it."""
+
+    def __init__(self, device: torch.device, kernels: Kernels) -> None:
+        self._device, self._copy = device, kernels.copy
+        self._host = torch.empty(0, dtype=torch.int32)
+        self._read = torch.cuda.Event() if device.type == "cuda" else None
+
+    def put(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
+        """Floats arrive as float32, and all else as int32."""
+        if self._read is None:
+            return [torch.from_numpy(array.astype(_type(array))) for array in arrays]
+        self._read.synchronize()
+        sizes = [aligned(array.size) for array in arrays]
+        total = sum(sizes)
+        if total > len(self._host):
+            self._host = torch.empty(2 * total, dtype=torch.int32, pin_memory=True)
+        words, start = self._host.numpy(), 0
+        for array, size in zip(arrays, sizes, strict=True):
+            words[start : start + array.size].view(_type(array))[:] = array.reshape(-1)
+            start += size
+        packed = torch.empty(total, dtype=torch.int32, device=self._device)
+        self._copy(packed, self._host[:total])
+        self._read.record()
+        parts = (
+            part[: array.size].view(array.shape)
+            for part, array in zip(packed.split(sizes), arrays, strict=True)
+        )
+        return [
+            part.view(torch.float32) if array.dtype.kind == "f" else part
+            for part, array in zip(parts, arrays, strict=True)
+        ]
+
+
+def _type(array: NDArray[Any]) -> type[np.generic]:
+    return np.float32 if array.dtype.kind == "f" else np.int32

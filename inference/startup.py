@@ -1,0 +1,162 @@
+"""From a loaded model to a warm runner with a KV pool: sizes, trial passes and graphs."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inference.config import Decoding, EngineConfig
+from inference.denoise import Denoiser
+from inference.errors import CapacityError, InvalidInput
+from inference.graphs import graph_sizes
+from inference.lanes import Lanes
+from inference.loading import Model, Progress
+from inference.memory import available_bytes, gib
+from inference.request import Request
+from inference.results import LoadProgress
+from inference.routes import PROMPT_TOKENS, choose_attention
+from inference.runner import Runner
+from inference.text import TextStream
+from kernels.linear import FP8
+
+LEAST_PAGE_SIZE = 32
+# By device type. A CPU takes seconds over a pass of a few thousand tokens.
+MAX_RUNNING_REQUESTS = {"cuda": 256, "cpu": 32}
+MAX_PASS_TOKENS = {"cuda": 8192, "cpu": 2048}
+CPU_POOL_TOKENS = 65536
+CPU_POOL_SHARE = 0.25  # of the free memory, at most
+
+
+@dataclass(frozen=True)
+class Setup:
+    runner: Runner
+    lanes: Lanes
+    denoiser: Denoiser
+    pool: Tensor
+    max_pass_tokens: int
+
+    @property
+    def page_size(self) -> int:
+        return self.pool.shape[-2]
+
+
+def start(config: EngineConfig, model: Model, progress: Progress | None) -> Setup:
+    decoder, spec = model.decoder, model.decoder.spec
+    device, page_size = decoder.device, _page_size(config, spec.block_size)
+    running = config.max_running_requests or MAX_RUNNING_REQUESTS[device.type]
+    pass_tokens = config.max_pass_tokens or MAX_PASS_TOKENS[device.type]
+    page_shape = spec.layers, 2, spec.kv_heads, page_size, spec.head_dim
+    kv_dtype = FP8 if config.kv_dtype == "fp8" else decoder.dtype
+    page = torch.empty(1, *page_shape, dtype=kv_dtype, device=device)
+
+    lanes = Lanes(running, spec, page_size)
+    attention = choose_attention(config.attention, model, page[:, 0])
+    runner = Runner(decoder, lanes, attention, model.tuned)
+    sizes = []
+    if config.cuda_graphs and device.type == "cuda" and attention.in_graphs:
+        sizes = graph_sizes(spec.block_size, 2 * running + PROMPT_TOKENS // spec.block_size)
+
+    def report(done: int) -> None:
+        if progress:
+            progress(LoadProgress("warm_up", done, len(sizes) + 1))
+
+    report(0)
+    with runner.on_stream():
+        working = 0
+        if device.type == "cuda":
+            runner.use_pool(page)
+            working = _rehearse(model, runner, page_size, running, pass_tokens)
+        slots = _pool_slots(config, model, page.nbytes, page_size, working)
+        pool = torch.empty(slots, *page_shape, dtype=kv_dtype, device=device)
+        runner.use_pool(pool)
+        report(1)
+        if sizes:
+            runner.capture(sizes, lambda done: report(done + 1))
+    return Setup(runner, lanes, Denoiser(spec, lanes), pool, pass_tokens)
+
+
+def storage_namespace(config: EngineConfig, model: Model, pool: Tensor) -> str:
+    """All that decides the bytes of a page, besides its tokens."""
+    return json.dumps(
+        {
+            "weights": model.checkpoint.fingerprint(),
+            "dtype": str(model.decoder.dtype),
+            "weight_dtype": config.weight_dtype,
+            "kv_dtype": str(pool.dtype),
+            "block_size": model.decoder.spec.block_size,
+            "page_shape": pool.shape[1:],
+        }
+    )
+
+
+def _page_size(config: EngineConfig, block_size: int) -> int:
+    size = config.cache.page_size or -(-LEAST_PAGE_SIZE // block_size) * block_size
+    if size % block_size:
+        reason = f"must be a multiple of the block size, {block_size}, not {size}"
+        raise InvalidInput("page_size", reason)
+    return size
+
+
+def _rehearse(model: Model, runner: Runner, page_size: int, running: int, pass_tokens: int) -> int:
+    """Runs passes from the largest possible down, all on one page, to compile their kernels.
+
+    Returns the most memory that one needed.
+    """
+    spec, device = model.decoder.spec, model.decoder.device
+    size = spec.block_size
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    denoising, prompt_blocks = running, max(1, pass_tokens // size)
+    while prompt_blocks * size >= min(pass_tokens, PROMPT_TOKENS) and prompt_blocks:
+        lanes = Lanes(running, spec, page_size)
+        denoiser = Denoiser(spec, lanes)
+        decoding = Decoding(max_new_tokens=size, seed=0).over(spec.defaults)
+        left = prompt_blocks
+        for arrival in range(denoising):
+            blocks = min(left + 1, spec.context_length // size - 1)
+            left = max(0, left - blocks + 1)
+            request = Request(
+                "",
+                [token % spec.vocab_size for token in range(blocks * size)],
+                decoding,
+                model_stop_ids=frozenset(),
+                text=TextStream(None, ()),
+                priority=0,
+                arrival=arrival,
+                cache_salt=None,
+            )
+            lane = lanes.seat(request, 0)
+            lanes.blocks[lane, blocks, 0] = 0  # as if seeded
+            lanes.paged[lane] = blocks + 1
+            denoiser.seat(lane, decoding)
+        batch = lanes.next_batch(np.arange(denoising, dtype=np.int32), 2 * prompt_blocks + running)
+        assert batch is not None
+        runner.launch(batch, denoiser.begin).wait()
+        denoising, prompt_blocks = 1, prompt_blocks // 2
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def _pool_slots(
+    config: EngineConfig, model: Model, page_bytes: int, page_size: int, working: int
+) -> int:
+    device, asked = model.decoder.device, config.cache.device_tokens
+    # Eager passes and graphs each keep working memory of their own.
+    room = available_bytes(device, config.memory_fraction, model.decoder.nbytes) - 2 * working
+    fitting = max(0, room // page_bytes)
+    if asked is None and device.type == "cpu":
+        wanted = max(CPU_POOL_TOKENS, model.decoder.spec.context_length)
+        slots = min(-(-wanted // page_size), int(fitting * CPU_POOL_SHARE))
+    else:
+        slots = fitting if asked is None else asked // page_size
+    if asked is not None and not slots:
+        raise InvalidInput("device_tokens", f"must hold a page of {page_size}, not {asked}")
+    if not 0 < slots <= fitting:
+        tokens = max(slots, 1) * page_size
+        raise CapacityError(
+            f"a KV pool of {tokens} tokens needs {gib(max(slots, 1) * page_bytes)}, but {device} "
+            f"has {gib(max(room, 0))} left for it ({fitting * page_size} tokens); "
+            "lower device_tokens or raise memory_fraction"
+        )
+    return slots

@@ -1,0 +1,96 @@
+"""The engine against results recorded from the model makers' own code."""
+
+import json
+
+import pytest
+
+from inference.config import CacheConfig, Decoding, EngineConfig
+from inference.engine import Engine
+from tests.conftest import CHECKPOINTS, HAS_GPU
+
+FAMILIES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/golden.json"))
+STARTER = json.loads((CHECKPOINTS.parent / "starter_golden.json").read_text())["cases"]
+
+
+def cases_by_block_size(family):
+    golden = json.loads((CHECKPOINTS / family / "golden.json").read_text())
+    groups = {}
+    for case in golden.get("absolute_grid_cases", golden["cases"]):
+        groups.setdefault(case["settings"]["block_size"], []).append(case)
+    return groups
+
+
+GROUPS = [
+    pytest.param(family, size, cases, id=f"{family}-{size}")
+    for family in FAMILIES
+    for size, cases in cases_by_block_size(family).items()
+]
+
+
+def decoding(case):
+    settings = case.get("settings", {"max_new_tokens": case.get("max_new_tokens")})
+    return Decoding(**{key: value for key, value in settings.items() if key != "block_size"})
+
+
+def run_and_compare(engine, cases):
+    results = engine.generate([case["prompt_ids"] for case in cases], list(map(decoding, cases)))
+    for result, case in zip(results, cases, strict=True):
+        assert result.output_ids == case["output_ids"]
+        assert result.text == case["output_text"]
+        assert result.finish_reason == case["finish_reason"]
+        assert result.denoise_passes == case["denoise_passes"]
+    return results
+
+
+def check_alone_together_and_warm(engine, cases):
+    for case in cases:
+        engine.flush("device")
+        [result] = run_and_compare(engine, [case])
+        assert result.cached_tokens["device"] == 0
+    engine.flush("device")
+    run_and_compare(engine, cases)
+
+    spec = engine.checkpoint.spec
+    for result in run_and_compare(engine, cases):
+        whole_pages = (result.prompt_tokens - spec.shifted) // engine.page_size
+        assert result.cached_tokens["device"] == whole_pages * engine.page_size
+    assert engine.stats().cache["device"]["used_tokens"] > 0
+
+
+@pytest.mark.parametrize(("family", "size", "cases"), GROUPS)
+def test_every_case_matches_alone_together_and_from_a_warm_cache(make_engine, family, size, cases):
+    cache = CacheConfig(page_size=size, device_tokens=2048)
+    check_alone_together_and_warm(make_engine(family, block_size=size, cache=cache), cases)
+
+
+@pytest.mark.parametrize(("family", "size", "cases"), GROUPS)
+def test_every_case_matches_with_prompts_in_small_chunks(make_engine, family, size, cases):
+    run_and_compare(make_engine(family, block_size=size, max_pass_tokens=2 * size), cases)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "size", "cases"), GROUPS)
+def test_every_case_matches_on_the_tuned_kernels_in_graphs(make_engine, family, size, cases):
+    engine = make_engine(
+        family,
+        device="cuda",
+        kernels="tuned",
+        block_size=size,
+        max_running_requests=8,
+        max_pass_tokens=256,
+        cache=CacheConfig(page_size=size, device_tokens=2048),
+    )
+    check_alone_together_and_warm(engine, cases)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the test above runs these kernels compiled")
+@pytest.mark.parametrize(("family", "size"), [("llada2_1", 32), ("fast_dllm_v2", 16)])
+def test_a_case_matches_on_the_tuned_kernels_under_the_interpreter(make_engine, family, size):
+    case = min(cases_by_block_size(family)[size], key=lambda case: case["denoise_passes"])
+    run_and_compare(make_engine(family, kernels="tuned", block_size=size), [case])
+
+
+def test_the_starter_matches_alone_together_and_from_a_warm_cache():
+    cache = CacheConfig(page_size=8, device_tokens=2048)
+    with Engine(EngineConfig(model="starter", device="cpu", cache=cache)) as engine:
+        check_alone_together_and_warm(engine, STARTER)
