@@ -1,6 +1,7 @@
 """Puts a cache together from its settings."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from torch import Tensor
 
@@ -8,6 +9,10 @@ from inference.cache.config import CacheConfig
 from inference.cache.pool import Pools
 from inference.cache.prefix import PrefixCache
 from inference.cache.ram import check_fits
+from inference.cache.storage.mover import StorageMover
+from inference.cache.storage.record import HEADER, namespace_id
+from inference.cache.storage.store import open_store
+from inference.cache.storage.url import parse_storage_url
 
 
 def open_cache(
@@ -18,10 +23,27 @@ def open_cache(
     host_slots = config.host_tokens // page_size
     if host_slots:
         check_fits(config.host_tokens, page_bytes / page_size)
+    url = parse_storage_url(config.storage_url) if config.storage_url else None
+    listener = storage = None
+    with ExitStack() as undo:
+        if config.events_endpoint:
+            from inference.cache.events import EventPublisher  # only they need ZeroMQ
+
+            medium = "DISK" if url and url.kind == "folder" else "EXTERNAL"
+            listener = EventPublisher(config.events_endpoint, page_size, medium)
+            undo.callback(listener.close)
+        pools = Pools(device_pool, host_slots)
+        undo.callback(pools.close)
+        if url is not None:
+            name = namespace_id(f"{page_size} {page_bytes} {namespace()}")
+            storage = StorageMover(open_store(url, name, HEADER.size + page_bytes), name, pools)
+        undo.pop_all()
     return PrefixCache(
         config,
         page_size=page_size,
         device_slots=device_slots,
         host_slots=host_slots,
-        copier=Pools(device_pool, host_slots),
+        copier=pools,
+        storage=storage,
+        listener=listener,
     )

@@ -25,6 +25,8 @@ class Job(Protocol):
 
 
 class Copier(Protocol):
+    page_bytes: int
+
     def copy(self, source: str, source_slots: Sequence[int], target_slots: Sequence[int]) -> Job:
         """From one memory tier to the other."""
 

@@ -193,6 +193,7 @@ class PrefixCache:
         size, writer, prefetcher = self.page_size, self._writer, self._prefetcher
         stats = {
             tier.name: {
+                "capacity_bytes": tier.capacity * self._copier.page_bytes,
                 "capacity_tokens": tier.capacity * size,
                 "used_tokens": (tier.capacity - len(tier.free)) * size,
                 "cached_tokens": len(tier.entries) * size,

@@ -73,7 +73,7 @@ class Writer:
         if not missing:
             return
         parent = missing[0].parent
-        slots = host.take(len(missing), keep=parent and host.entries[parent.key])
+        slots = host.take(len(missing), keep=host.entries[parent.key] if parent else None)
         host.pages["dropped"] += min(due, len(missing) - len(slots))
         if not slots:
             return
@@ -115,7 +115,7 @@ class Writer:
         )
         self.backlog[transfer] = self._clock()
         self.storing.update(dict.fromkeys(missing, transfer))
-        self._transfers.add(transfer, after=parent and self.storing.get(parent))
+        self._transfers.add(transfer, after=self.storing.get(parent) if parent else None)
 
     def _stored(self, pages: list[Page], due: int, transfer: Transfer) -> None:
         del self.backlog[transfer]

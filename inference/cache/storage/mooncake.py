@@ -1,0 +1,94 @@
+"""Pages as objects in Mooncake, which pools the memory of its clients."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from inference.cache.storage.url import StorageUrl
+from inference.errors import InvalidInput
+
+CONNECT_SECONDS = 5
+BUFFERED_RECORDS = 32  # more than all the storage threads hold at once
+NOT_FOUND = -704
+
+
+class MooncakeStore:
+    def __init__(self, url: StorageUrl, namespace: str, record_bytes: int) -> None:
+        try:
+            from mooncake.store import MooncakeDistributedStore
+        except ImportError as error:
+            raise InvalidInput(
+                "storage_url",
+                f"Mooncake cannot be imported ({error}). Install mooncake-transfer-engine, or "
+                "mooncake-transfer-engine-non-cuda without a GPU, and the library libibverbs",
+            ) from error
+        self._new_client = MooncakeDistributedStore
+        self._url = url
+        self._prefix = f"maskfall-kv-{namespace}-"
+        self._buffer_bytes = max(16 << 20, BUFFERED_RECORDS * record_bytes)
+        self._connected: Any = None
+        self._lock = threading.Lock()
+
+    def contains(self, name: str) -> bool:
+        return _checked(self._client().is_exist(self._prefix + name)) == 1
+
+    def touch(self, names: Iterator[str]) -> bool:
+        # Asking renews each object's lease, which is what Mooncake evicts by.
+        return all(map(_checked, self._client().batch_is_exist([self._prefix + n for n in names])))
+
+    def read(self, name: str, into: memoryview) -> int | None:
+        if (buffer := self._client().get_buffer(self._prefix + name)) is None:
+            if self.contains(name):
+                raise OSError("Mooncake has the page but could not send it")
+            return None
+        value = memoryview(buffer).cast("B")
+        into[: len(value)] = value[: len(into)]
+        return len(value)
+
+    def write(self, name: str, record: memoryview) -> None:
+        _checked(self._client().put(self._prefix + name, record))
+
+    def delete(self, name: str) -> None:
+        if (status := self._client().remove(self._prefix + name, force=True)) != NOT_FOUND:
+            _checked(status)
+
+    def clear(self) -> None:
+        _checked(self._client().remove_by_regex(f"^{self._prefix}.*", force=True))
+
+    def close(self) -> None:
+        if self._connected is not None:
+            self._connected.close()
+
+    def _client(self) -> Any:
+        with self._lock:
+            if self._connected is None:
+                self._connected = self._connect()
+            return self._connected
+
+    def _connect(self) -> Any:
+        master, options = urlsplit(f"//{self._url.location}"), self._url.options
+        # Fails at once where Mooncake would retry, and finds the address that peers can reach.
+        with socket.create_connection(
+            (master.hostname, master.port or 0), CONNECT_SECONDS
+        ) as probe:
+            address = probe.getsockname()[0]
+        client = self._new_client()
+        status = client.setup(
+            options.get("local_hostname", address),
+            options.get("metadata_server", "P2PHANDSHAKE"),
+            self._url.max_bytes,
+            self._buffer_bytes,
+            options.get("protocol", "tcp"),
+            options.get("device_name", ""),
+            self._url.location,
+        )
+        _checked(status)
+        return client
+
+
+def _checked(status: int) -> int:
+    if status < 0:
+        raise OSError(f"Mooncake answered with error {status}")
+    return status

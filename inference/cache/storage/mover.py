@@ -1,0 +1,151 @@
+"""Moves pages between a store and the memory tiers, on threads.
+
+Each thread has one pinned record of its own, and the store sees nothing else. So a page is checked
+before it reaches a pool, a hung store holds no slot, and no host tier is needed. While one thread
+reads, others check and upload.
+"""
+
+import threading
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from inference.cache.pool import Pools
+from inference.cache.storage.jobs import Crew, StorageJob
+from inference.cache.storage.record import HEADER, CorruptRecord, record_name, seal, verify
+from inference.cache.storage.store import Store
+
+FINDERS, READERS, WRITERS = 2, 8, 4
+CLOSE_SECONDS = 2.0
+
+
+class Read(StorageJob):
+    """Several threads take its pages in turn."""
+
+    def __init__(self, chain: Sequence[bytes], tier: str, slots: Sequence[int]) -> None:
+        super().__init__()
+        self.chain, self.tier, self.slots = chain, tier, slots
+        self.start = self.next = len(chain) - len(slots)
+        self.end = len(chain)  # lowered to the first page that is missing or bad
+        self.arrived: set[int] = set()
+
+
+class StorageMover:
+    def __init__(self, store: Store, namespace: str, pools: Pools) -> None:
+        self._store = store
+        self._namespace = namespace
+        self._pools = pools
+        buffers = pools.allocate(READERS + WRITERS, HEADER.size + pools.page_bytes)
+        self._records = [row.numpy().data for row in buffers]
+        self._pages = [row[HEADER.size :] for row in buffers]
+        # Look-ups have their own threads, so that a cold prompt never queues behind a long read.
+        self._finders = Crew("look-up", FINDERS)
+        self._readers = Crew("read", READERS)
+        self._writers = Crew("write", WRITERS)
+
+    def find(self, chain: Sequence[bytes], start: int) -> StorageJob:
+        job = StorageJob()
+        job.spawn(self._finders, lambda _: self._find(job, chain, start))
+        return job
+
+    def read(self, chain: Sequence[bytes], tier: str, slots: Sequence[int]) -> StorageJob:
+        job = Read(chain, tier, slots)
+        job.spawn(self._finders, lambda _: self._plan(job))
+        return job
+
+    def write(self, chain: Sequence[bytes], tier: str, slots: Sequence[int]) -> StorageJob:
+        job = StorageJob()
+        job.spawn(self._writers, partial(self._write, job, chain, tier, slots))
+        return job
+
+    def clear(self) -> StorageJob:
+        job = StorageJob()
+        job.spawn(self._writers, lambda _: self._store.clear())
+        return job
+
+    def close(self) -> None:
+        closer = threading.Thread(target=self._close, name="kv-close", daemon=True)
+        closer.start()
+        closer.join(CLOSE_SECONDS)
+
+    def _close(self) -> None:
+        for crew in (self._finders, self._readers, self._writers):
+            crew.dismiss()
+            for thread in crew.threads:
+                thread.join()
+        self._store.close()
+
+    def _find(self, job: StorageJob, chain: Sequence[bytes], start: int) -> None:
+        def lacks(index: int) -> bool:
+            return not self._store.contains(record_name(chain, index))
+
+        # Chains are stored from their heads, so bisect. A hole shows when the pages are read.
+        if start == len(chain) or lacks(start):
+            found = start
+        else:
+            found = bisect_left(range(len(chain)), True, start + 1, key=lacks)
+        with job.step():
+            job.found = found
+
+    def _plan(self, job: Read) -> None:
+        self._find(job, job.chain, job.start)
+        job.end = found = job.found or 0
+        for _ in range(min(READERS, found - job.start)):
+            job.spawn(self._readers, partial(self._read, job))
+        if found > job.start:
+            self._store.touch(_names_back_from(job.chain, found))
+
+    def _read(self, job: Read, thread: int) -> None:
+        while True:
+            with job.lock:
+                index, job.next = job.next, job.next + 1
+            if index >= job.end:
+                return
+            arrived = False
+            try:
+                arrived = self._read_page(job, index, thread)
+            finally:
+                with job.lock:
+                    job.end = job.end if arrived else min(job.end, index)
+
+    def _read_page(self, job: Read, index: int, thread: int) -> bool:
+        record = self._records[thread]
+        size = self._store.read(record_name(job.chain, index), record)
+        try:
+            if size is None or not verify(record, size, self._namespace, job.chain[index]):
+                return False
+        except CorruptRecord:
+            # What follows may be damaged too. All of it is about to be computed and stored anew.
+            for later in reversed(range(index, job.found or 0)):
+                self._store.delete(record_name(job.chain, later))
+            raise
+        with job.step():
+            self._pools.put(job.tier, job.slots[index - job.start], self._pages[thread])
+            with job.lock:
+                job.arrived.add(index)
+                while job.start + job.moved in job.arrived:
+                    job.moved += 1
+        return True
+
+    def _write(
+        self, job: StorageJob, chain: Sequence[bytes], tier: str, slots: Sequence[int], thread: int
+    ) -> None:
+        record, page = self._records[READERS + thread], self._pages[READERS + thread]
+        start = len(chain) - len(slots)
+        if start and not self._store.touch(_names_back_from(chain, start)):
+            with job.step():
+                job.found = 0
+            return
+        for index, slot in enumerate(slots, start):
+            name = record_name(chain, index)
+            if not self._store.touch(iter([name])):
+                with job.step():
+                    self._pools.get(tier, slot, page)
+                seal(record, self._namespace, chain[index])
+                self._store.write(name, record)
+            with job.step():
+                job.moved += 1
+
+
+def _names_back_from(chain: Sequence[bytes], end: int) -> Iterator[str]:
+    return (record_name(chain, index) for index in reversed(range(end)))

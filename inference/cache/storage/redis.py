@@ -1,0 +1,51 @@
+"""Pages as strings in Redis or Valkey. The server's own `maxmemory` policy evicts them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from redis import Redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+TIMEOUT_SECONDS = 5
+
+
+class RedisStore:
+    def __init__(self, url: str, namespace: str) -> None:
+        self._prefix = f"maskfall:kv:{namespace}:"
+        self._client: Any = Redis.from_url(
+            url,
+            socket_timeout=TIMEOUT_SECONDS,
+            socket_connect_timeout=TIMEOUT_SECONDS,
+            retry=Retry(NoBackoff(), 0),
+        )
+
+    def contains(self, name: str) -> bool:
+        return bool(self._client.exists(self._prefix + name))
+
+    def touch(self, names: Iterator[str]) -> bool:
+        # All of them: a head that stays hot in memory would otherwise be the first to go here.
+        keys = [self._prefix + name for name in names]
+        return self._client.touch(*keys) == len(keys)
+
+    def read(self, name: str, into: memoryview) -> int | None:
+        if (value := self._client.get(self._prefix + name)) is None:
+            return None
+        into[: len(value)] = value[: len(into)]
+        return len(value)
+
+    def write(self, name: str, record: memoryview) -> None:
+        self._client.set(self._prefix + name, record)
+
+    def delete(self, name: str) -> None:
+        self._client.unlink(self._prefix + name)
+
+    def clear(self) -> None:
+        cursor = None
+        while cursor != 0:
+            cursor, keys = self._client.scan(cursor or 0, match=self._prefix + "*", count=1000)
+            if keys:
+                self._client.unlink(*keys)
+
+    def close(self) -> None:
+        self._client.close()
