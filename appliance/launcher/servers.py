@@ -154,6 +154,13 @@ class Postgres(Server):
                 f"{self.folder} holds files but no Postgres cluster (PG_VERSION is missing). "
                 "Restore it from a backup, or move it away to start afresh."
             )
+        try:
+            pwd.getpwuid(os.geteuid())
+        except KeyError:
+            raise LaunchError(
+                f"Postgres cannot create a database as user {os.geteuid()}, who has no name. "
+                "Add that user to /etc/passwd, or set DATABASE_URL."
+            ) from None
         programs = find_postgres()
         draft = self.folder.with_name(f"{self.folder.name}.draft")
         shutil.rmtree(draft, ignore_errors=True)
