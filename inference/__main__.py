@@ -1,0 +1,45 @@
+"""`python -m inference`: the engine alone, with no Django or database."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from inference import generate
+from inference.errors import CapacityError, CheckpointError, InvalidInput
+
+COMMANDS = {
+    "generate": (generate, "answer one prompt, and stream the text"),
+}
+
+
+def main(argv: Sequence[str] | None = None, prog: str = "python -m inference") -> int:
+    """The exit status: 2 for a bad argument, 1 for a model or a machine that will not do."""
+    parser = argparse.ArgumentParser(prog=prog, description="Maskfall's engine.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
+    args = parser.parse_args(argv)
+    try:
+        return COMMANDS[args.command][0].run(args) or 0
+    except InvalidInput as error:
+        flag = "--" + error.field.replace("_", "-") if error.field in args else error.field
+        print(f"error: {flag}: {error.reason}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        # The reader has left. Python would complain as it flushes stdout on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (CheckpointError, CapacityError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,195 @@
+"""The `generate` command: the answer streams to stdout, and all else goes to stderr."""
+
+import argparse
+import io
+import os
+import sys
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from inference.cache.config import EVICTION_POLICIES, PREFETCH_POLICIES, WRITE_POLICIES
+from inference.config import (
+    ALGORITHMS,
+    ATTENTIONS,
+    DTYPES,
+    FALLBACKS,
+    KERNELS,
+    QUANTIZATIONS,
+    CacheConfig,
+    Decoding,
+    EngineConfig,
+)
+from inference.errors import InvalidInput
+from inference.perf_dump import perf_dump, write_perf_dump
+from inference.results import LoadProgress, Result
+from inference.tokenizer import Tokenizer
+
+# A flag is a field of Decoding, EngineConfig or CacheConfig, which check its value.
+FLAGS: dict[str, list[tuple[str, type | tuple[str, ...], str]]] = {
+    "decoding (the model's defaults apply to what is left out)": [
+        ("max_new_tokens", int, "the longest answer"),
+        ("algorithm", ALGORITHMS, "which masked positions a pass fills"),
+        ("threshold", float, "fill the positions that are more confident than this"),
+        ("steps", int, "the most passes that filling a block may take"),
+        ("fallback", FALLBACKS, "what to fill when too few positions pass the threshold"),
+        ("bound", float, "entropy_bounded: the entropy filled in one pass, in nats"),
+        ("edit_threshold", float, "joint_threshold: the confidence needed to replace a token"),
+        ("max_post_steps", int, "joint_threshold: the most passes that edit a full block"),
+        ("sub_block_size", int, "sub_block_threshold: positions open at a time"),
+        ("temperature", float, "0 is greedy"),
+        ("top_k", int, "sample among this many tokens; 0 for all"),
+        ("top_p", float, "sample among the likeliest tokens that make up this probability"),
+        ("seed", int, "makes sampling repeatable"),
+        ("stop", str, "end before this text; may be repeated"),
+        ("stop_ids", int, "end at this token id; may be repeated"),
+        ("ignore_eos", bool, "run on past the model's own stop tokens"),
+    ],
+    "engine": [
+        ("revision", str, "a branch, tag or commit of a hub id"),
+        ("adapter", str, "a PEFT LoRA folder or hub id, merged at load"),
+        ("device", str, "auto, cpu, cuda or cuda:N"),
+        ("dtype", DTYPES, "auto is bfloat16 on a GPU and float32 on a CPU"),
+        ("weight_dtype", QUANTIZATIONS, "the storage of expert and MLP weights"),
+        ("kv_dtype", QUANTIZATIONS, "the storage of the KV cache"),
+        ("block_size", int, "positions denoised together"),
+        ("context_length", int, "the longest prompt and answer together"),
+        ("max_pass_tokens", int, "prompt tokens encoded in one pass"),
+        ("memory_fraction", float, "the share of the GPU's memory to use"),
+        ("kernels", KERNELS, "auto is tuned on a GPU in bfloat16"),
+        ("attention", ATTENTIONS, "the tuned attention kernel"),
+        ("cuda_graphs", bool, "replay passes as CUDA graphs (default: on)"),
+    ],
+    "cache": [
+        ("page_size", int, "tokens in a page; a multiple of the block size"),
+        ("device_tokens", int, "the size of the KV pool"),
+        ("host_tokens", int, "the size of the pool in host memory"),
+        ("storage_url", str, "where pages outlive the process, such as file:///data/kv"),
+        ("eviction_policy", EVICTION_POLICIES, "which pages leave first"),
+        ("write_policy", WRITE_POLICIES, "when a page is copied down"),
+        ("prefetch_policy", PREFETCH_POLICIES, "how long to wait for storage"),
+    ],
+}
+REPEATED = ("stop", "stop_ids")
+STAGES = {"download": "Downloading", "weights": "Loading weights", "warm_up": "Warming up"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="a folder, a hub id or 'starter'")
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT", help="the user's message; - reads stdin")
+    prompt.add_argument(
+        "--prompt-ids", type=int, nargs="+", metavar="ID", help="token ids; the answer is ids too"
+    )
+    add("--system", metavar="TEXT", help="a system message")
+    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    add("--perf-dump-path", type=Path, metavar="FILE", help="write timings and memory as JSON")
+    add("--quiet", action="store_true", help="print no progress and no summary")
+    for title, flags in FLAGS.items():
+        group = parser.add_argument_group(title)
+        for name, kind, summary in flags:
+            options: dict[str, Any] = {"action": "append"} if name in REPEATED else {}
+            if isinstance(kind, tuple):
+                options |= {"choices": kind, "type": str.lower}
+            elif kind is bool:
+                options |= {"action": argparse.BooleanOptionalAction}
+            else:
+                options |= {"type": kind, "metavar": "TEXT" if kind is str else "N"}
+            group.add_argument("--" + name.replace("_", "-"), help=summary, **options)
+
+
+def run(args: argparse.Namespace) -> None:
+    decoding = Decoding(**_given(args, Decoding))
+    cache = CacheConfig(**_given(args, CacheConfig))
+    config = EngineConfig(cache=cache, max_running_requests=1, **_given(args, EngineConfig))
+    text = _prompt_text(args)
+    if args.perf_dump_path and args.perf_dump_path.is_dir():
+        raise InvalidInput("perf_dump_path", "is a folder; name a file")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+    # Threads that spin between operations are many times slower when a core is shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Importing torch takes seconds, which --help and a mistyped flag should not wait for.
+    from inference.engine import Engine
+
+    with Engine(config, progress=None if args.quiet else _ProgressPrinter()) as engine:
+        prompt = args.prompt_ids or _templated(engine.checkpoint.tokenizer, text, args)
+        engine.submit(prompt, decoding)
+        result = None
+        while result is None:
+            for update in engine.step():
+                result = update.result
+                if not args.prompt_ids:
+                    print(update.text, end="", flush=True)
+        print(*(result.output_ids if args.prompt_ids else ()), flush=True)
+        if not args.quiet:
+            print(_summary(result), file=sys.stderr)
+        if args.perf_dump_path:
+            settings = asdict(decoding.over(engine.checkpoint.spec.defaults)) | {
+                "seed": result.seed
+            }
+            meta = {"model": args.model, "device": str(engine.device), "decoding": settings}
+            write_perf_dump(args.perf_dump_path, perf_dump(result, tag="generate", meta=meta))
+
+
+def _given(args: argparse.Namespace, settings: type) -> dict[str, Any]:
+    values = {field.name: getattr(args, field.name, None) for field in fields(settings)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _prompt_text(args: argparse.Namespace) -> str:
+    if args.system is not None and (args.raw or args.prompt_ids):
+        raise InvalidInput("system", "needs the chat template, which --raw and --prompt-ids skip")
+    if args.prompt_ids:
+        return ""
+    try:
+        text: str = (
+            sys.stdin.buffer.read().decode("utf-8-sig") if args.prompt == "-" else args.prompt
+        )
+    except UnicodeDecodeError as error:
+        raise InvalidInput("prompt", f"stdin is not UTF-8 text: {error}") from error
+    if not text:
+        raise InvalidInput("prompt", "must not be empty")
+    return text
+
+
+def _templated(tokenizer: Tokenizer | None, text: str, args: argparse.Namespace) -> str:
+    if tokenizer is None:
+        raise InvalidInput("prompt", "this model has no tokenizer; use --prompt-ids")
+    if args.raw:
+        return text
+    if tokenizer.chat_template is None:
+        raise InvalidInput("prompt", "this model has no chat template; add --raw")
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    return tokenizer.render_chat([*system, {"role": "user", "content": text}])
+
+
+def _summary(result: Result) -> str:
+    tokens, seconds = len(result.output_ids), sum(result.stage_ms.values()) / 1000
+    return (
+        f"{tokens} tokens after a prompt of {result.prompt_tokens}, in {seconds:.2f} s and "
+        f"{result.denoise_passes} denoising passes; finish reason: {result.finish_reason}"
+    )
+
+
+class _ProgressPrinter:
+    """On a terminal a stage's line is redrawn; in a log it gets one line when it starts."""
+
+    def __init__(self) -> None:
+        self._last = ("", -1)
+
+    def __call__(self, progress: LoadProgress) -> None:
+        percent = 100 * progress.done // max(progress.total, 1)
+        label = STAGES.get(progress.stage, progress.stage)
+        if progress.stage == "download":
+            label += f" {progress.total / 1e6:,.0f} MB"
+        if not sys.stderr.isatty():
+            if label != self._last[0]:
+                print(label, file=sys.stderr, flush=True)
+        elif (label, percent) != self._last:
+            # The cursor waits at the start of the line, so what comes next replaces it.
+            line = f"{label}: {percent}%" if percent < 100 else ""
+            print(f"\x1b[K{line}", end="\r", file=sys.stderr, flush=True)
+        self._last = (label, percent)
