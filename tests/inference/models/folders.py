@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from inference.config import EngineConfig
 from inference.models.checkpoint import open_checkpoint
 from inference.models.weights import WeightReader
+from tests.conftest import CHECKPOINTS
 
-CHECKPOINTS = Path(__file__).parents[2] / "fixtures" / "checkpoints"
 FAMILIES = sorted(folder.name for folder in CHECKPOINTS.iterdir())
 
 
