@@ -1,0 +1,120 @@
+"""Whether the cache's own work grows with what it holds. Needs no model and no GPU."""
+
+import json
+import random
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from itertools import count
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any, TypeVar
+
+from inference.cache.config import EVICTION_POLICIES, CacheConfig
+from inference.cache.pool import Copy
+from inference.cache.prefix import Acquired, PrefixCache
+from inference.cache.storage.folder import FolderStore
+from inference.cache.storage.record import namespace_id, record_name
+
+PAGE_SIZE = 32
+CHAIN_PAGES = 4
+REQUESTS_PER_PASS = 8
+
+T = TypeVar("T")
+
+
+class NoCopies:
+    """Leaves only the bookkeeping to be timed."""
+
+    page_bytes = 0
+
+    def copy(self, source: str, source_slots: Sequence[int], target_slots: Sequence[int]) -> Copy:
+        return Copy(len(source_slots))
+
+    def close(self) -> None:
+        pass
+
+
+def measure_bookkeeping(
+    sizes: Sequence[int] = (10_000, 100_000),
+    policies: Sequence[str] = EVICTION_POLICIES,
+    passes: int = 1000,
+) -> dict[str, Any]:
+    """Microseconds of this thread's CPU per pass, by pages in each full tier and by policy."""
+    return {str(pages): _churn(pages, policies, passes) for pages in sizes}
+
+
+def measure_folder_lookups(
+    sizes: Sequence[int] = (1000, 100_000), lookups: int = 5000, folder: Path | None = None
+) -> dict[str, Any]:
+    """Median microseconds to find a page, to miss one and to write one, by pages stored."""
+    draw, figures = random.Random(0), {}
+    names: list[str] = []
+
+    def new_names(wanted: int) -> list[str]:
+        return [record_name([draw.randbytes(32)], 0) for _ in range(wanted)]
+
+    with tempfile.TemporaryDirectory(dir=folder, prefix="maskfall-bench-") as path:
+        store = FolderStore(Path(path), namespace_id("bench"), max_bytes=2**40)
+        for pages in sizes:
+            added = new_names(pages - len(names))
+            names += added
+            figures[str(pages)] = {
+                "write_us": _median_us(lambda name: store.write(name, memoryview(b"x")), added),
+                "hit_us": _median_us(store.contains, draw.choices(names, k=lookups)),
+                "miss_us": _median_us(store.contains, new_names(lookups)),
+            }
+    return figures
+
+
+def _churn(pages: int, policies: Sequence[str], passes: int) -> dict[str, Any]:
+    cache = PrefixCache(
+        CacheConfig(), page_size=PAGE_SIZE, device_slots=pages, host_slots=pages, copier=NoCopies()
+    )
+    draw, fresh = random.Random(0), count()
+
+    def serve(chain: int) -> None:
+        tokens = [chain] * (CHAIN_PAGES * PAGE_SIZE)
+        lease = cache.lease(tokens, reusable=len(tokens))
+        while cache.acquire(lease) is not Acquired.READY:
+            cache.poll()
+        cache.publish(lease, tokens, len(tokens))
+        cache.release(lease)
+
+    while cache.device.free:
+        serve(newest := next(fresh))
+        cache.poll()
+    figures: dict[str, Any] = {}
+    for policy in policies:
+        cache.set_policies(eviction_policy=policy)
+        evicted, times = cache.device.pages["evicted"], []
+        for _ in range(passes):
+            start = time.thread_time()
+            for _ in range(REQUESTS_PER_PASS // 2):
+                serve(newest := next(fresh))
+                serve(newest - draw.randrange(pages // CHAIN_PAGES))
+            cache.poll()
+            times.append((time.thread_time() - start) * 1e6)
+        figures[policy] = {
+            "median_us": round(median(times)),
+            "mean_us": round(fmean(times)),
+            "max_us": round(max(times)),
+            "evicted_pages": round((cache.device.pages["evicted"] - evicted) / passes, 1),
+        }
+    figures["idle_us"] = _median_us(cache.poll, [0] * passes)
+    return figures
+
+
+def _median_us(call: Callable[[T], object], arguments: Sequence[T]) -> float:
+    times = []
+    for argument in arguments:
+        start = time.perf_counter()
+        call(argument)
+        times.append(time.perf_counter() - start)
+    return round(median(times) * 1e6, 1)
+
+
+if __name__ == "__main__":
+    print(
+        json.dumps({"passes": measure_bookkeeping(), "folder": measure_folder_lookups()}, indent=2)
+    )
