@@ -18,7 +18,11 @@ app.add_defaults(
         "broker_url": settings.BROKER_URL,
         "broker_connection_max_retries": None,
         "broker_connection_retry_on_startup": True,
-        "broker_transport_options": {"socket_connect_timeout": 2, "socket_timeout": 5},
+        "broker_transport_options": {
+            "socket_connect_timeout": 2,
+            "socket_timeout": 5,
+            "max_retries": 0,  # for senders, who would hold up a request; consumers keep trying
+        },
         "task_default_queue": CONTROL_QUEUE,
         "task_ignore_result": True,
         "worker_enable_remote_control": False,

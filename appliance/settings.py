@@ -95,6 +95,7 @@ LOGGING = {
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         "appliance": {"level": os.environ.get("MASKFALL_LOG_LEVEL", "INFO").upper()},
+        "psycopg.pool": {"level": "ERROR"},
         "django": {"handlers": [], "level": "ERROR"},
     },
 }

@@ -6,14 +6,14 @@ from urllib.parse import unquote, urlsplit
 import redis
 from django.conf import settings
 
+from inference.cache.storage.url import parse_storage_url
 from inference.errors import InvalidInput
 
 HIDDEN = "***"
-REDIS_SCHEMES = ("redis", "rediss", "valkey", "valkeys", "unix")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-# Greedy up to the last @, since people paste passwords that hold an unescaped / or @.
+# A login runs to the last @ before the query: people paste passwords with an unescaped / or @.
 _SECRET = re.compile(
-    r"^(?!file:)(?:[\w+.-]+://)?(?:[^:/@]*:)?(?P<login>.+)(?=@)"
+    r"^(?!file:)(?:[\w+.-]+://)?(?:[^:/@]*:)?(?P<login>(?:(?![?&]\w+=).)+)(?=@)"
     r"|[?&][\w-]*(?:pass|secret|token|key|auth)[\w-]*=(?P<query>[^&]+)",
     re.IGNORECASE,
 )
@@ -42,7 +42,7 @@ def restore(given: str, stored: str) -> str:
 def check_storage_url(url: str) -> None:
     if any(HIDDEN in (found["login"], found["query"]) for found in _SECRET.finditer(url)):
         raise InvalidInput("storage_url", f"has changed, so write its secret in place of {HIDDEN}")
-    if url.partition(":")[0].lower() in REDIS_SCHEMES and _is_broker(url):
+    if url and (store := parse_storage_url(url)).kind == "redis" and _is_broker(store.location):
         raise InvalidInput(
             "storage_url",
             "is the Redis that carries jobs, where evicting pages would lose messages; "
@@ -51,12 +51,8 @@ def check_storage_url(url: str) -> None:
 
 
 def _is_broker(url: str) -> bool:
-    url = re.sub("^valkey", "redis", url, flags=re.IGNORECASE)
-    try:
-        if _address(url) == _address(settings.REDIS_URL):
-            return True
-    except ValueError:
-        raise InvalidInput("storage_url", "must look like redis://:password@host:6379") from None
+    if _address(url) == _address(settings.REDIS_URL):
+        return True
     # One server can have many addresses, but has one run id.
     theirs = _run_id(url)
     return theirs is not None and theirs == _run_id(settings.REDIS_URL)
@@ -70,10 +66,8 @@ def _address(url: str) -> tuple[str | None, int | None]:
 
 
 def _run_id(url: str) -> str | None:
-    # The query holds the store's own options, which redis-py would refuse.
-    address = url.partition("?")[0]
     try:
-        with redis.Redis.from_url(address, socket_connect_timeout=1, socket_timeout=1) as client:
+        with redis.Redis.from_url(url, socket_connect_timeout=1, socket_timeout=1) as client:
             return client.info("server").get("run_id")
-    except (redis.RedisError, ValueError):
+    except (redis.RedisError, OSError, ValueError):
         return None

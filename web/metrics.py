@@ -11,9 +11,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ge
 from prometheus_client.registry import Collector
 
 from appliance.models import EngineState, Job, ModelConfig, Worker
+from inference.cache.config import GAUGES
 
 PREFIX = "maskfall_"
-GAUGES = ("used_tokens", "total_tokens")
 
 Kind = Literal["gauge", "counter"]
 

@@ -29,7 +29,13 @@ from inference.results import EngineStats, LoadProgress, Result
 
 logger = logging.getLogger(__name__)
 
-LIVE_POLICIES = ("eviction_policy", "write_policy", "prefetch_policy")
+LIVE_POLICIES = (
+    "eviction_policy",
+    "write_policy",
+    "prefetch_policy",
+    "prefetch_timeout_base",
+    "prefetch_timeout_per_ki_token",
+)
 IDLE_STEP_SECONDS = 0.05  # an idle engine still has cache writes to land
 STATS_SECONDS = 0.25
 
@@ -56,6 +62,7 @@ class EngineThread:
         self.loaded: Loaded | None = None
         self.stats: EngineStats | None = None
         self.error: str | None = None  # of the load if `loaded` is None, else of a crash
+        self.warning: str | None = None
         self.step_began: float | None = None
         self.unloaded = False
         self.ended: deque[tuple[Attempt, Result | InvalidInput]] = deque()
@@ -77,7 +84,7 @@ class EngineThread:
         self._commands.put(lambda engine: engine.set_policies(**policies))
 
     def flush(self, tier: str) -> None:
-        self._commands.put(lambda engine: engine.flush(tier))
+        self._commands.put(partial(self._flush, tier))
 
     def stop(self) -> None:
         """Drops unfinished requests, finishes cache writes and frees the device."""
@@ -155,6 +162,11 @@ class EngineThread:
         if results := [update.result for update in updates if update.result]:
             self.ended.extend((_attempt(result.request_id), result) for result in results)
             doorbell.ring()
+
+    def _flush(self, tier: str, engine: Engine) -> None:
+        flushed = engine.flush(tier)
+        self.warning = None if flushed else f"The last flush failed: {tier} could not be emptied."
+        doorbell.ring_for_refresh()
 
     def _submit(self, claim: Claim, engine: Engine) -> None:
         try:

@@ -69,8 +69,9 @@ def _wait_until_free(name: str) -> None:
     beats = Worker.objects.live().filter(name=name).values_list("heartbeat_at", flat=True)
     if (seen := beats.first()) is None:
         return
-    time.sleep(SILENT_BEATS * settings.HEARTBEAT_SECONDS)
-    if beats.first() not in (None, seen):
-        raise Conflict(
-            "name_in_use", f"A worker named {name!r} is running. Give this one another with --name."
-        )
+    until = time.monotonic() + SILENT_BEATS * settings.HEARTBEAT_SECONDS
+    while time.monotonic() < until:
+        time.sleep(0.1)
+        if beats.first() not in (None, seen):
+            message = f"A worker named {name!r} is running. Give this one another with --name."
+            raise Conflict("name_in_use", message)

@@ -84,6 +84,9 @@ class Api(httpx.Client):
 
         return wait_for(ready, lambda engines: len(engines) >= workers, timeout=300)
 
+    def wait_unloaded(self, name):
+        wait_for(lambda: self.model(name)["engines"] == [])
+
     def wait_failed(self, name):
         """Returns the error."""
         model = wait_for(lambda: self.model(name), lambda model: model["status"] == "failed")

@@ -46,6 +46,9 @@ class Role:
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
 
+    def libraries(self):
+        return Path(f"/proc/{self.process.pid}/maps").read_text()
+
 
 class Stack:
     """A migrated, bootstrapped appliance with web running, no worker, and the starter disabled."""

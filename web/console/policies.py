@@ -32,7 +32,13 @@ class CachePolicyAdmin(FlushActions):
             "Policies",
             {
                 "description": "Workers apply these within seconds, and keep their cache.",
-                "fields": ("eviction_policy", "write_policy", "prefetch_policy"),
+                "fields": (
+                    "eviction_policy",
+                    "write_policy",
+                    "prefetch_policy",
+                    "prefetch_timeout_base",
+                    "prefetch_timeout_per_ki_token",
+                ),
             },
         ),
         (
@@ -44,8 +50,6 @@ class CachePolicyAdmin(FlushActions):
                     "device_tokens",
                     "host_tokens",
                     "storage_url",
-                    "prefetch_timeout_base",
-                    "prefetch_timeout_per_ki_token",
                     "events_endpoint",
                 ),
             },

@@ -8,7 +8,6 @@ from django.core.management.base import BaseCommand, CommandError
 from appliance.database import require_database
 from appliance.errors import Refusal
 from appliance.models import Worker
-from appliance.worker.process import run_worker
 from inference.errors import InvalidInput
 
 
@@ -22,6 +21,10 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, device: str, name: str | None, **options: Any) -> None:
         require_database()
+        # Read when torch loads. Threads that spin would fight Postgres and web for the cores.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        from appliance.worker.process import run_worker
+
         try:
             if name is not None:
                 Worker._meta.get_field("name").clean(name, None)

@@ -32,6 +32,8 @@ class Command(BaseCommand):
             lifespan="off",
             ws="none",
             access_log=False,
+            # Or a request inherits the dead executors of the last one on its connection.
+            reset_contextvars=True,
             server_header=False,
             timeout_graceful_shutdown=5,
         )

@@ -1,0 +1,72 @@
+import json
+import stat
+
+import pytest
+from django.contrib.auth.models import User
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
+
+from appliance import environment
+from appliance.storage_urls import redact, scrub
+from tests.services import scratch_database
+
+
+def test_no_migration_is_missing(stack):
+    call_command("makemigrations", "--check", "--dry-run", verbosity=0)
+
+
+def test_bootstrap_does_nothing_the_second_time(stack):
+    report = json.loads(stack.manage("bootstrap", MASKFALL_ADMIN_PASSWORD="another").stdout)
+    assert report == {"first_use": False, "admin_password": None, "api_key": None}
+    assert User.objects.get(username="admin").check_password(stack.password)
+    policy = stack.api.ok("GET", "/api/policies/default")
+    assert policy["storage_url"].startswith((stack.folder / "data").as_uri())
+
+
+def test_bootstrap_needs_migrations_and_takes_credentials_from_the_environment(stack):
+    with scratch_database(stack.env["DATABASE_URL"]) as url:
+        assert "migrate" in stack.manage("bootstrap", check=False, DATABASE_URL=url).stderr
+        stack.manage("migrate", DATABASE_URL=url)
+        chosen = {"MASKFALL_ADMIN_PASSWORD": "open sesame", "MASKFALL_API_KEY": "mf-chosen"}
+        report = json.loads(stack.manage("bootstrap", DATABASE_URL=url, **chosen).stdout)
+    assert report == {"first_use": True, "admin_password": "open sesame", "api_key": "mf-chosen"}
+
+
+def test_an_unreachable_database_is_reported_without_its_password(stack, tmp_path):
+    url = f"postgresql://me:hunter2@/name?host={tmp_path}"
+    error = stack.manage("beat", check=False, DATABASE_URL=url).stderr
+    assert "Cannot reach the Postgres of DATABASE_URL" in error
+    assert "hunter2" not in error
+
+
+def test_the_secret_key_is_made_once_and_kept_private(tmp_path, monkeypatch):
+    monkeypatch.delenv("MASKFALL_SECRET_KEY", raising=False)
+    assert environment.secret_key(tmp_path) == environment.secret_key(tmp_path)
+    assert environment.secret_key(tmp_path) != environment.secret_key(tmp_path / "other")
+    assert stat.S_IMODE((tmp_path / "secret_key").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize(
+    ("read", "variable"),
+    [(environment.database, "DATABASE_URL"), (environment.redis_urls, "REDIS_URL")],
+)
+def test_a_malformed_url_names_its_variable_and_not_its_password(read, variable):
+    with pytest.raises(ImproperlyConfigured, match=variable) as error:
+        read("mysql://me:hunter2@host/name")
+    assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("redis://:hunter2@cache:6379/0", "redis://:***@cache:6379/0"),
+        ("rediss://me:hun/t@er2@cache", "rediss://me:***@cache"),
+        ("redis://hunter2@cache", "redis://***@cache"),
+        ("redis://cache?db=1&password=hunter2&x=1", "redis://cache?db=1&password=***&x=1"),
+        ("redis://cache:6379?password=hun@ter2", "redis://cache:6379?password=***"),
+        ("file:///home/me@work/kv", "file:///home/me@work/kv"),
+    ],
+)
+def test_secrets_are_hidden_in_a_url_and_in_an_error_that_quotes_it(url, shown):
+    assert redact(url) == shown
+    assert scrub(f"cannot open {url}.", url) == f"cannot open {shown}."

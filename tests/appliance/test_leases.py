@@ -1,0 +1,153 @@
+"""The statements that workers run, with the test in the workers' place."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+from django.conf import settings
+from django.db import connection
+from django.utils import timezone
+
+from appliance import jobs
+from appliance.door import Submission
+from appliance.models import Job, ModelConfig
+from appliance.outcomes import Outcome
+from tests.stack.clients import wait_for
+
+
+@pytest.fixture
+def model(add_model):
+    """One that no worker loads."""
+    model = ModelConfig.objects.get(name=add_model(workers=["absent"], wait=False))
+    yield model
+    jobs.cancel_jobs(Job.objects.filter(model=model))
+
+
+def submit(model, **fields):
+    return jobs.submit_job(model.name, Submission(prompt="Water", **fields), None).pk
+
+
+def claim(model, count=10, idle=True, **options):
+    claims = jobs.claim_jobs("test", model.pk, model.version, count, idle=idle, **options)
+    return [claim.attempt for claim in claims]
+
+
+def finish(attempt, text):
+    return jobs.finish_jobs([Outcome(attempt=attempt, status=Job.Status.SUCCEEDED, text=text)])
+
+
+def lapse(*attempts):
+    rows = Job.objects.filter(pk__in=[attempt.job_id for attempt in attempts])
+    rows.update(lease_expires_at=timezone.now() - timedelta(seconds=1))
+    jobs.sweep_jobs()
+    wait_for(lambda: not rows.filter(status="running").exists())  # main's sweep may have them
+
+
+def row(job_id, *names):
+    return Job.objects.values_list(*names).get(pk=job_id)
+
+
+def test_jobs_are_claimed_by_priority_and_then_by_age(model):
+    old, urgent, new = submit(model), submit(model, priority=5), submit(model)
+    assert claim(model, above=5) == []
+    assert claim(model, 2) == [(urgent, 1), (old, 1)]
+    assert claim(model) == [(new, 1)]
+
+
+def test_workers_that_claim_at_once_never_share_a_job(model):
+    submitted = [submit(model) for _ in range(60)]
+
+    def drain(_):
+        taken = []
+        while more := claim(model, 2):
+            taken += more
+        connection.close()
+        return taken
+
+    with ThreadPoolExecutor(4) as threads:
+        taken = [attempt.job_id for some in threads.map(drain, range(4)) for attempt in some]
+    assert sorted(taken) == submitted
+
+
+def test_an_engine_that_has_missed_a_change_claims_nothing(api, model):
+    api.ok("PATCH", f"/api/policies/{model.name}", {"eviction_policy": "mru"})
+    job = submit(model)
+    assert claim(model) == []
+    model.refresh_from_db()
+    assert claim(model) == [(job, 1)]
+
+
+def test_only_the_latest_attempt_stores_a_result_and_only_once(model):
+    job = submit(model)
+    [stale] = claim(model)
+    lapse(stale)
+    assert not finish(stale, "while queued")
+    [latest] = claim(model)
+    assert jobs.renew_leases([stale, latest]) == {latest}
+    assert not finish(stale, "while another runs it")
+    jobs.hand_back_jobs([stale], lost=True)
+    assert finish(latest, "the answer")
+    assert not finish(latest, "again")
+    assert row(job, "status", "text", "attempt") == ("succeeded", "the answer", 2)
+
+
+def test_renewing_extends_a_lease_that_is_running_out(model):
+    job = submit(model)
+    attempts = claim(model)
+    soon = timezone.now() + timedelta(seconds=10)
+    Job.objects.filter(pk=job).update(lease_expires_at=soon)
+    assert jobs.renew_leases(attempts) == set(attempts)
+    assert row(job, "lease_expires_at")[0] > soon + timedelta(seconds=10)
+
+
+def test_a_cancelled_job_stays_cancelled_though_its_worker_finishes_it(model):
+    running, queued = submit(model), submit(model)
+    [attempt] = claim(model, 1)
+    assert jobs.cancel_jobs(Job.objects.filter(model=model)) == 2
+    assert claim(model) == []
+    assert jobs.renew_leases([attempt]) == set()
+    finish(attempt, "all of it")
+    assert row(running, "status", "finish_reason", "text") == (
+        "cancelled",
+        "cancelled",
+        "all of it",
+    )
+    assert row(queued, "status", "attempt") == ("cancelled", 0)
+
+
+def test_handing_a_job_back_uses_up_no_attempt(model):
+    job = submit(model)
+    for _ in range(settings.MAX_ATTEMPTS + 1):
+        jobs.hand_back_jobs(claim(model), lost=False)
+    assert row(job, "status", "lost_attempts") == ("queued", 0)
+
+
+def test_a_job_that_keeps_killing_workers_runs_alone_and_fails_without_its_neighbour(model):
+    poison, neighbour = submit(model), submit(model)
+    for _ in range(jobs.SUSPECT_AFTER):
+        together = claim(model)
+        assert len(together) == 2
+        lapse(*together)
+    assert claim(model, idle=False) == []
+    for _ in range(settings.MAX_ATTEMPTS - jobs.SUSPECT_AFTER):
+        [alone] = claim(model)
+        lapse(alone)
+    status, error = row(poison, "status", "error")
+    assert (status, error["code"]) == ("failed", "attempts_exhausted")
+    [alone] = claim(model)
+    assert finish(alone, "unharmed") == {(neighbour, jobs.SUSPECT_AFTER + 1)}
+
+
+def test_a_queued_job_fails_at_its_deadline(model):
+    late, patient = submit(model, timeout=0.001), submit(model, timeout=600)
+    wait_for(
+        lambda: jobs.sweep_jobs() or row(late, "status", "finish_reason") == ("failed", "deadline")
+    )
+    assert row(patient, "status") == ("queued",)
+
+
+def test_deleting_a_model_fails_its_queued_jobs(api, model):
+    job = {"id": submit(model)}
+    api.delete(f"/api/models/{model.name}")
+    job = api.wait(job)
+    assert (job["model"], job["error"]["code"]) == (model.name, "model_not_found")

@@ -1,0 +1,67 @@
+"""An appliance of its own, whose Postgres and Redis go away and come back."""
+
+import pytest
+
+from tests.services import private_postgres, private_redis
+from tests.stack.clients import LONG, wait_for
+from tests.stack.processes import Stack
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with private_postgres() as postgres, private_redis() as redis:
+        yield postgres, redis
+
+
+@pytest.fixture(scope="module")
+def own_stack(servers, tmp_path_factory):
+    with Stack(*(server.url for server in servers), tmp_path_factory.mktemp("own")) as stack:
+        yield stack
+
+
+@pytest.fixture
+def api(own_stack):
+    return own_stack.api
+
+
+@pytest.fixture
+def worker(own_stack, api):
+    if "only" not in own_stack.roles:
+        own_stack.start_worker("only")
+        api.add_model("tiny")
+    return own_stack.roles["only"]
+
+
+def failing_checks(api):
+    return [name for name, passed in api.get("/readyz").json()["checks"].items() if not passed]
+
+
+def test_with_no_worker_it_is_not_ready_and_beat_still_enforces_deadlines(own_stack, api):
+    assert (api.get("/readyz").status_code, failing_checks(api)) == (503, ["model"])
+    beat = own_stack.start("beat", "beat")
+    api.add_model("unserved", workers=["absent"], wait=False)
+    assert api.wait(api.submit("unserved", timeout=0.01))["error"]["code"] == "deadline_exceeded"
+    assert beat.stop() == 0
+
+
+def test_without_redis_a_job_is_accepted_and_found_by_polling(servers, api, worker):
+    _, redis = servers
+    redis.kill()
+    assert failing_checks(api) == ["broker"]
+    assert api.run()["text"]
+    redis.start()
+    wait_for(lambda: api.get("/readyz").is_success)
+    assert api.run()["text"]
+
+
+def test_a_result_made_while_postgres_is_down_is_kept_until_it_is_back(servers, api, worker):
+    postgres, _ = servers
+    job = api.wait(api.submit(**LONG | {"max_tokens": 500}), "running")
+    postgres.stop()
+    response = api.get(f"/api/jobs/{job['id']}")
+    assert (response.status_code, response.json()["error"]["code"]) == (503, "database_unavailable")
+    assert api.get("/healthz").is_success
+    postgres.start()
+    wait_for(lambda: api.get("/readyz").is_success)
+    job = api.wait(job)
+    assert (job["status"], job["attempt"]) == ("succeeded", 1)
