@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,7 +75,7 @@ class Pools:
         target = self._tiers["host" if source == "device" else "device"]
         longest = max(1, MAX_COPY_BYTES // self.page_bytes)
         stream = self._streams.get(source)
-        with self._on(stream):
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
             for start, to, length in runs(source_slots, target_slots, longest):
                 target[to : to + length].copy_(origin[start : start + length], non_blocking=True)
         return Copy(len(source_slots), stream.record_event() if stream else None)
@@ -98,15 +98,12 @@ class Pools:
 
     def _move(self, source: Tensor, target: Tensor) -> None:
         if source.is_cuda or target.is_cuda:
-            with self._on(self._streams["storage"]):
-                target.copy_(source)
+            # For good: switching back would give this thread a context on the first GPU.
+            torch.cuda.set_stream(self._streams["storage"])
+            target.copy_(source)
         else:
             # torch would start a team of threads for each thread that calls this.
             ctypes.memmove(target.data_ptr(), source.data_ptr(), self.page_bytes)
-
-    @staticmethod
-    def _on(stream: torch.cuda.Stream | None) -> AbstractContextManager[object]:
-        return nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
 def runs(

@@ -1,0 +1,18 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.inference.cache.support", "tests.inference.cache.simulated")
+
+from tests.inference.cache.support import Gate  # noqa: E402
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    gate = Gate(monkeypatch)
+    yield gate
+    gate.open()
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Settings for a store in `tmp_path`, whose hits do not depend on how busy the machine is."""
+    return {"storage_url": tmp_path.as_uri(), "prefetch_policy": "wait_complete"}

@@ -1,0 +1,83 @@
+"""KV events, as a subscriber on a real socket sees them."""
+
+import socket
+from itertools import count, dropwhile
+
+import msgpack
+import pytest
+import zmq
+
+from inference.cache.config import CacheConfig, events_address
+from inference.errors import InvalidInput
+from tests.inference.cache.support import PAGE, ask, prompt, start
+
+CLEARED = {"type": "AllBlocksCleared"}
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def test_a_subscriber_learns_which_tier_holds_which_page(port, stored):
+    with zmq.Context() as context, context.socket(zmq.SUB) as subscriber:
+        subscriber.subscribe(b"")
+        with start(4, 8, events_endpoint=port, **stored) as engine:
+            subscriber.connect(f"tcp://127.0.0.1:{port}")
+            # What is sent before the subscription has arrived is lost.
+            assert any(engine.flush("storage") and subscriber.poll(50) for _ in range(200))
+            keys = ask(engine, prompt(1)).page_keys
+            engine.flush("device")
+            ask(engine, prompt(1)[:PAGE])
+            engine.flush("storage")
+        frames = []
+        while subscriber.poll(200):
+            frames.append(subscriber.recv_multipart())
+
+    numbers = count(int.from_bytes(frames[0][1], "big"))
+    assert all(frame[:2] == [b"", next(numbers).to_bytes(8, "big")] for frame in frames)
+    batches = [msgpack.unpackb(frame[2]) for frame in frames]
+    assert all(isinstance(time, float) and rank == 0 for time, _, rank in batches)
+    events = list(dropwhile(CLEARED.__eq__, (event for batch in batches for event in batch[1])))
+    ids = [int.from_bytes(keys[at : at + 8], "big", signed=True) for at in (0, 8, 16)]
+
+    def block_stored(medium, pages):
+        return {
+            "type": "BlockStored",
+            "block_hashes": ids[:pages],
+            "parent_block_hash": None,
+            "token_ids": prompt(1)[: pages * PAGE],
+            "block_size": PAGE,
+            "lora_id": None,
+            "medium": medium,
+        }
+
+    assert events == [
+        block_stored("GPU", 3),
+        block_stored("CPU_PINNED", 3),
+        block_stored("DISK", 3),
+        {"type": "BlockRemoved", "block_hashes": ids[::-1], "medium": "GPU"},
+        block_stored("GPU", 1),
+        CLEARED,
+        block_stored("GPU", 1),
+        block_stored("CPU_PINNED", 3),
+    ]
+
+
+def test_events_are_off_by_default_and_on_loopback_unless_an_address_is_given():
+    assert CacheConfig().events_endpoint is None
+    for endpoint in ("5557", "tcp://:5557", "tcp://localhost:5557"):
+        assert events_address(endpoint) == "tcp://127.0.0.1:5557"
+    assert events_address("tcp://*:5557") == "tcp://*:5557"
+
+
+@pytest.mark.parametrize("endpoint", ["http://host:1", "tcp://host", "70000", "ipc://here", 5557])
+def test_a_bad_endpoint_is_refused_with_examples(endpoint):
+    with pytest.raises(InvalidInput, match="events_endpoint: must be a port"):
+        CacheConfig(events_endpoint=endpoint)
+
+
+def test_a_port_that_is_taken_is_named(port):
+    with start(events_endpoint=port), pytest.raises(InvalidInput, match=f"{port}.*its own"):
+        start(events_endpoint=port)
