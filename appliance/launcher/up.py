@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import sys
 import time
 from contextlib import ExitStack, suppress
 from typing import NoReturn
@@ -22,6 +23,7 @@ from appliance.launcher.servers import Postgres, Redis, Server
 from appliance.launcher.supervisor import Role, Supervisor
 
 TICK_SECONDS = 0.25
+WEB_START_SECONDS = 120
 EXIT_SECONDS = 5  # for a worker to leave, once it has drained
 
 
@@ -95,20 +97,24 @@ def _worker(device: str, data: DataFolder) -> Role:
 
 
 def _wait_for_web(web: Role, address: Address) -> None:
-    while web.process is not None and web.process.poll() is None:
+    """A web process that never worked is not restarted: there would be nothing to serve with."""
+    deadline = time.monotonic() + WEB_START_SECONDS
+    while True:
         try:
             address.call("/healthz")
-        except LaunchError:
-            time.sleep(0.1)
-        else:
             return
-    raise LaunchError(
-        f"The web process did not start. The end of {web.log}:\n{process.tail(web.log)}"
-    )
+        except LaunchError as error:
+            if web.process is None or web.process.poll() is not None or time.monotonic() > deadline:
+                raise LaunchError(
+                    f"The web process did not start: {error}\n"
+                    f"The end of {web.log}:\n{process.tail(web.log)}"
+                ) from error
+        time.sleep(0.1)
 
 
 def _stop(roles: list[Role]) -> None:
-    with suppress(OSError):  # the terminal may be gone
-        print("\nStopping. Ctrl-C again does not wait for running jobs; they rerun next time.")
+    if isinstance(sys.exception(), KeyboardInterrupt):
+        with suppress(OSError):  # the terminal may be gone
+            print("\nStopping. Press Ctrl-C again to leave running jobs for the next start.")
     running = [role.process for role in roles if role.process is not None]
     process.stop(running, grace=settings.DRAIN_SECONDS + EXIT_SECONDS)
