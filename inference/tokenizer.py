@@ -53,7 +53,7 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            reason = f"character {error.start} is a lone surrogate, which is not text"
+            reason = f"is not valid Unicode: it holds the lone surrogate {text[error.start]!r}"
             raise InvalidInput("prompt", reason) from error
         return list(self._backend.encode(text, add_special_tokens=False).ids)
 
