@@ -82,7 +82,8 @@ USE_I18N = False
 UNFOLD = {
     "SITE_TITLE": "Maskfall",
     "SITE_HEADER": "Maskfall",
-    "SITE_SYMBOL": "blur_on",
+    "SITE_ICON": f"{STATIC_URL}console/icon.svg",
+    "SITE_FAVICONS": [{"rel": "icon", "href": f"{STATIC_URL}console/icon.svg"}],
     "SITE_URL": None,
     "SIDEBAR": {"navigation": "web.console.navigation.sidebar"},
 }

@@ -1,8 +1,8 @@
 # ruff: noqa: E402
 """What the appliance costs an engine: python -m tests.bench_dispatch
 
-A tiny model on one CPU thread makes passes as short as a GPU's, so any overhead shows. The run
-uses a Postgres and a Redis of its own.
+A tiny model on one CPU thread with short answers ends many jobs a second, so any overhead shows.
+The run uses a Postgres and a Redis of its own.
 """
 
 import argparse
@@ -45,12 +45,12 @@ Engine.submit = submit
 
 
 def workload(count, seed):
-    """Prompts of 32 random tokens, and answers of 64 to 192 at one token a pass."""
+    """Prompts of 32 random tokens, and answers of 16 to 48 at one token a pass."""
     rng = random.Random(seed)
     return [
         (
             [rng.randrange(256) for _ in range(32)],
-            {"max_tokens": rng.randint(64, 192), "ignore_eos": True, "threshold": 1},
+            {"max_tokens": rng.randint(16, 48), "ignore_eos": True, "threshold": 1},
         )
         for _ in range(count)
     ]

@@ -33,6 +33,7 @@ class Pump:
         self._consumer = consumer
         self._gate = DeviceGate()
         self._served: dict[int, ServedModel] = {}
+        self._unloaded_at: dict[int, int] = {}  # model -> the last version that we applied
         self._unsaved: list[Outcome] = []
         self._waiting: set[int] = set()  # models that may have queued jobs
         self._beat_at = 0.0
@@ -140,13 +141,15 @@ class Pump:
             before = (served.state, served.model.version)
             served.follow(wanted.get(pk))
             if served.gone:
-                del self._served[pk]
+                self._unloaded_at[pk] = self._served.pop(pk).model.version
             elif (served.state, served.model.version) != before:
                 self._waiting.add(pk)  # it could not claim what was submitted meanwhile
         # A model that is leaving may hold the memory that a new one needs.
         leaving = any(s.state == "draining" and s.engine.loaded for s in self._served.values())
         for pk in () if leaving else wanted.keys() - self._served.keys():
             self._served[pk] = ServedModel(wanted[pk], name, device, self._gate)
+            # Storage outlives an engine, so a flush asked for during a reload is still owed.
+            self._served[pk].flush_since(self._unloaded_at.pop(pk, wanted[pk].version))
         self._presence.report([s.report() for pk, s in self._served.items() if pk in models])
 
     def _leave(self) -> None:

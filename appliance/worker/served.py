@@ -71,10 +71,13 @@ class ServedModel:
             self.drain()
             return
         self.engine.set_policies(model.policy.cache_config())
-        for tier, version in model.flushes.items():
-            if version > self.model.version:
+        applied, self.model = self.model.version, model
+        self.flush_since(applied)
+
+    def flush_since(self, version: int) -> None:
+        for tier, asked_at in self.model.flushes.items():
+            if asked_at > version:
                 self.engine.flush(tier)
-        self.model = model
 
     def drain(self) -> None:
         """Takes no more jobs, and unloads once those it holds have finished."""

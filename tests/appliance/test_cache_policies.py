@@ -112,6 +112,17 @@ def test_a_new_size_drains_and_reloads_and_storage_carries_the_pages_over(api, t
     assert api.wait_ready(tiered)[0]["pool_tokens"] == 2048
 
 
+def test_a_flush_asked_for_during_a_reload_is_not_lost(stack, api, tiered):
+    api.run(tiered, prompt=PROMPT)
+    stack.roles["main"].freeze()
+    try:
+        change(api, tiered, device_tokens=2048)
+        api.ok("POST", f"/api/policies/{tiered}/flush", {"tier": "storage"})
+    finally:
+        stack.roles["main"].thaw()
+    assert hits(api.run(tiered, prompt=PROMPT)) == {}
+
+
 @pytest.mark.parametrize("pool", ["device_tokens", "host_tokens"])
 def test_a_pool_too_big_for_the_machine_is_refused_with_the_numbers(api, console, add_model, pool):
     model = add_model(cache={pool: 2_000_000_000}, wait=False)

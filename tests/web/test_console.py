@@ -90,6 +90,13 @@ def test_a_job_is_cancelled_from_its_page_but_not_by_a_reader(api, console, read
     assert api.job(job)["status"] == "cancelled"
 
 
+def test_several_jobs_are_cancelled_from_the_list(api, console):
+    submitted = [api.submit(**LONG) for _ in range(2)]
+    ids = [job["id"] for job in submitted]
+    console.send_form("/appliance/job/", action="cancel", _selected_action=ids)
+    assert [api.job(job)["status"] for job in submitted] == ["cancelled"] * 2
+
+
 def test_a_model_added_edited_disabled_and_deleted_here_is_followed_by_the_worker(api, console):
     name = api.unique("model")
     policy = CachePolicy.objects.get(name="tiny").pk

@@ -29,6 +29,7 @@ class JobForm(forms.Form):
     temperature = forms.FloatField(required=False, widget=widgets.UnfoldAdminDecimalFieldWidget)
     options = forms.JSONField(
         label="Other options",
+        initial=dict,
         required=False,
         help_text='Any decoding options of the API, such as {"threshold": 0.8, "stop": ["."]}.',
         widget=widgets.UnfoldAdminTextInputWidget,
