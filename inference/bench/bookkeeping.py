@@ -18,7 +18,8 @@ from inference.cache.storage.record import namespace_id, record_name
 
 PAGE_SIZE = 32
 CHAIN_PAGES = 4
-REQUESTS_PER_PASS = 8
+REQUESTS_PER_PASS = 8  # half new, half repeats
+RECENT_CHAINS = 100  # that may be repeated, so that the hit rate is the same at every size
 
 T = TypeVar("T")
 
@@ -92,7 +93,7 @@ def _churn(pages: int, policies: Sequence[str], passes: int) -> dict[str, Any]:
             start = time.thread_time()
             for _ in range(REQUESTS_PER_PASS // 2):
                 serve(newest := next(fresh))
-                serve(newest - draw.randrange(pages // CHAIN_PAGES))
+                serve(newest - draw.randrange(min(RECENT_CHAINS, newest)))
             cache.poll()
             times.append((time.thread_time() - start) * 1e6)
         figures[policy] = {

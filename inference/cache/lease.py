@@ -43,7 +43,7 @@ class Lease:
         self.ready = False
         self._root = root_key(salt)
         self.extend(tokens, self.length // page_size)
-        self.write_receipt(0, 0, 0, {})
+        self.write_receipt()
 
     def extend(self, tokens: Sequence[int], pages: int) -> None:
         """Works out the keys of the first `pages` pages."""
@@ -55,17 +55,28 @@ class Lease:
             key = page_key(key, self.packed[-1])
             self.keys.append(key)
 
-    def write_receipt(self, device: int, host: int, storage: int, lost: dict[str, int]) -> None:
-        """In pages: the hits in each tier, and those that should have been hits, by reason."""
-        size = self.page_size
-        hits = device + host + storage
+    def write_receipt(self) -> tuple[int, int, int]:
+        """Returns the pages that were on the device, that `load` brought and that `fetch` did."""
+        load, fetch, size = self.load, self.fetch, self.page_size
+        resident = len(self.entries)
+        loaded, fetched = load.moved if load else 0, fetch.moved if fetch else 0
+        missed: dict[str, int] = {}
+        if load is not None and loaded < len(load.writes):
+            missed["copy_failed"] = len(load.writes) - loaded + fetched
+            fetched = 0
+        elif fetch is not None and (fetch.failed or fetch.cancelled):
+            # Pages that storage is known to lack were not lost to its faults.
+            expected = self.reusable_pages if fetch.found is None else fetch.found
+            reason = "storage_error" if fetch.failed else "prefetch_timed_out"
+            missed[reason] = max(0, expected - resident - loaded - fetched)
+        hits = resident + loaded + fetched
+        missed["not_stored"] = self.reusable_pages - hits - sum(missed.values())
+        early = sum(index in self.prefetched for index in range(resident, resident + loaded))
+        cached = (resident, loaded - early, fetched + early)
+
         self.matched = hits * size
-        self.cached_tokens = {
-            "device": device * size,
-            "host": host * size,
-            "storage": storage * size,
-        }
-        missed = {reason: pages * size for reason, pages in lost.items()}
-        missed["not_stored"] = (self.reusable_pages - hits - sum(lost.values())) * size
-        missed["partial_page"] = self.length - self.reusable_pages * size
-        self.missed_tokens = {reason: tokens for reason, tokens in missed.items() if tokens}
+        self.cached_tokens = {tier: pages * size for tier, pages in zip(TIERS, cached, strict=True)}
+        self.missed_tokens = {reason: pages * size for reason, pages in missed.items() if pages}
+        if rest := self.length - self.reusable_pages * size:
+            self.missed_tokens["partial_page"] = rest
+        return resident, loaded, fetched

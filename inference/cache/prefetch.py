@@ -70,10 +70,11 @@ class Prefetcher:
     def _found(self, lease: Lease, storage: Storage, transfer: Transfer) -> None:
         self._active = None
         self.errors += transfer.failed
-        if transfer.cancelled or not transfer.found:
+        found = transfer.found or 0
+        if transfer.cancelled or found <= len(self._device.match(lease.keys)):
             return
         held = self._host.match(lease.keys)
-        wanted = min(transfer.found - len(held), self._host.capacity // 2)
+        wanted = min(found - len(held), self._host.capacity // 2)
         self.slots = self._host.take(wanted, keep=held[-1] if held else None)
         if self.slots:
             self._unused[lease] = len(self.slots)

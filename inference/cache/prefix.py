@@ -7,11 +7,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
 
+from inference.cache.claims import Claims
 from inference.cache.config import TIERS, CacheConfig
 from inference.cache.lease import Acquired, Lease
 from inference.cache.page import Page
@@ -25,7 +27,6 @@ from inference.checks import choose
 
 __all__ = ["Acquired", "Lease", "PrefixCache"]
 
-CLAIM_SECONDS = 10.0  # how long others wait for a request that has stopped encoding
 FLUSH_SECONDS = 5.0
 CLOSE_SECONDS = 30.0
 NAP_SECONDS = 0.0002
@@ -57,10 +58,10 @@ class PrefixCache:
         self._writer = Writer(*tiers, copier, storage, listener, clock)
         self._prefetcher = Prefetcher(*tiers, storage, self._record)
         self._leases: set[Lease] = set()
-        self._claims: dict[bytes, Lease] = {}  # pages that a lease is loading or about to encode
+        self._claims = Claims()
         self._ticks = count()
         self._hit_tokens: Counter[str] = Counter()
-        self._incidents: Counter[str] = Counter()
+        self._misses: Counter[str] = Counter()  # leases, by reason
         self._closed = False
 
     def lease(
@@ -94,7 +95,7 @@ class PrefixCache:
             return Acquired.READY
         wanted = pages - len(lease.slots) - len(lease.spare)
         if wanted > self.device.room:
-            self._unclaim(lease)
+            self._claims.withdraw(lease)
             return Acquired.NO_ROOM
         self._take(lease, wanted)
         if not self._settle(lease):
@@ -116,7 +117,7 @@ class PrefixCache:
     def release(self, lease: Lease) -> None:
         """At any state, once, and only when no forward pass in flight uses its slots."""
         self._leases.remove(lease)
-        self._unclaim(lease)
+        self._claims.withdraw(lease)
         self._prefetcher.stop(lease)
         for transfer in (lease.fetch, lease.load):
             if transfer is not None:
@@ -211,9 +212,9 @@ class PrefixCache:
             "written_tokens": writer.pages["written"] * size,
             "dropped_tokens": writer.pages["dropped"] * size,
             "prefetched_tokens": prefetcher.pages * size,
-            "read_errors": self._incidents["storage_error"] + prefetcher.errors,
+            "read_errors": self._misses["storage_error"] + prefetcher.errors,
             "write_errors": writer.errors,
-            "timeouts": self._incidents["prefetch_timed_out"],
+            "timeouts": self._misses["prefetch_timed_out"],
         }
         return stats
 
@@ -223,7 +224,10 @@ class PrefixCache:
             return
         self._closed = True
         deadline = time.monotonic() + CLOSE_SECONDS
-        try:
+        with ExitStack() as parts:
+            for part in (self._listener, self._copier, self._storage):
+                if part is not None:
+                    parts.callback(part.close)
             for lease in list(self._leases):
                 self.release(lease)
             self.drain(deadline - time.monotonic())
@@ -232,10 +236,6 @@ class PrefixCache:
                 if time.monotonic() > deadline:
                     break
             self._writer.abandon()
-        finally:
-            for part in (self._storage, self._copier, self._listener):
-                if part is not None:
-                    part.close()
 
     def check(self) -> None:
         """Asserts the invariants: every slot has one owner, and every pin a holder."""
@@ -245,7 +245,7 @@ class PrefixCache:
             [pin for lease in leases for pin in zip(lease.entries, lease.slots, strict=False)],
         )
         self.host.check(self._prefetcher.slots, [])
-        assert set(self._claims.values()) <= leases
+        assert set(self._claims.makers.values()) <= leases
         for key, entry in self.host.entries.items():
             assert self.device.entries.get(key, entry).page is entry.page
             assert entry.landed or self._transfers.pending
@@ -255,14 +255,10 @@ class PrefixCache:
         now = self._clock()
         chain = lease.keys[: lease.reusable_pages]
         found = self.device.match(chain)
-        if len(found) < len(chain):
-            maker = self._claims.get(chain[len(found)])
-            if (
-                maker
-                and maker.priority >= lease.priority
-                and now < maker.advanced_at + CLAIM_SECONDS
-            ):
-                return Acquired.LOADING
+        if len(found) < len(chain) and self._claims.worth_waiting_for(
+            chain[len(found)], lease, now
+        ):
+            return Acquired.LOADING
         wanted = -(-lease.length // self.page_size) - len(found)
         if wanted > self.device.room - sum(not entry.pins for entry in found):
             return Acquired.NO_ROOM
@@ -272,7 +268,7 @@ class PrefixCache:
         lease.admitted_at = lease.advanced_at = now
         lease.slots = [entry.slot for entry in found]
         self._share(lease, len(found))
-        self._claims.update(dict.fromkeys(lease.keys[len(found) :], lease))
+        self._claims.claim(lease, lease.keys[len(found) :])
         in_host = self.host.match(chain)[len(found) :]
         # Making room on the device may write to the host, which must not evict these for it.
         for entry in in_host[-1:]:
@@ -295,24 +291,9 @@ class PrefixCache:
 
     def _adopt(self, lease: Lease) -> None:
         """Shares what has arrived, and writes the receipt."""
-        load, fetch = lease.load, lease.fetch
-        on_device = len(lease.entries)
-        loaded, fetched = load.moved if load else 0, fetch.moved if fetch else 0
-        lost: dict[str, int] = {}
-        if load is not None and loaded < len(load.writes):
-            lost["copy_failed"] = len(load.writes) - loaded + fetched
-            fetched = 0
-        elif fetch is not None and (fetch.failed or fetch.cancelled):
-            # Pages that storage is known to lack were not lost to its faults.
-            expected = lease.reusable_pages if fetch.found is None else fetch.found
-            if (pages := expected - on_device - loaded - fetched) > 0:
-                reason = "storage_error" if fetch.failed else "prefetch_timed_out"
-                lost[reason] = pages
-                self._incidents[reason] += 1
-        early = sum(index in lease.prefetched for index in range(on_device, on_device + loaded))
-        lease.write_receipt(on_device, loaded - early, fetched + early, lost)
+        on_device, loaded, fetched = lease.write_receipt()
         self._hit_tokens.update(lease.cached_tokens)
-
+        self._misses.update(lease.missed_tokens.keys())
         lease.slots += lease.spare
         lease.spare, lease.load, lease.fetch = [], None, None
         lease.ready, lease.advanced_at = True, self._clock()
@@ -350,7 +331,7 @@ class PrefixCache:
                 entry = self.device.add(self._record(lease, index), slot)
                 entry.page.owed = self.config.write_policy == "write_back"
                 self.device.land(entry)
-                self._claims.pop(key, None)
+                self._claims.fulfil(key)
             self.device.pin(entry, slot)
             lease.entries.append(entry)
             page = entry.page
@@ -384,11 +365,6 @@ class PrefixCache:
     def _write_back(self, page: Page) -> None:
         if page.owed or self.config.write_policy == "write_back":
             self._writer.write_down(page)
-
-    def _unclaim(self, lease: Lease) -> None:
-        for key in lease.keys:
-            if self._claims.get(key) is lease:
-                del self._claims[key]
 
     def _clear_storage(self) -> bool:
         if self._storage is None:

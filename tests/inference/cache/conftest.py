@@ -13,6 +13,7 @@ def gate(monkeypatch):
 
 
 @pytest.fixture
-def stored(tmp_path):
+def stored(tmp_path, monkeypatch):
     """Settings for a store in `tmp_path`, whose hits do not depend on how busy the machine is."""
+    monkeypatch.setattr("inference.cache.writer.PATIENCE", 60)
     return {"storage_url": tmp_path.as_uri(), "prefetch_policy": "wait_complete"}

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
+from inference.cache.claims import CLAIM_SECONDS
 from inference.cache.config import EVICTION_POLICIES, WRITE_POLICIES
 from inference.cache.keys import event_id
-from inference.cache.prefix import CLAIM_SECONDS, Acquired, Lease
+from inference.cache.prefix import Acquired, Lease
 from inference.cache.writer import MAX_BACKLOG, PATIENCE
 from inference.errors import InvalidInput
 from tests.inference.cache.simulated import PAGE, World, pages
@@ -272,6 +273,15 @@ def test_queued_requests_are_prefetched_in_turn_into_half_the_host_pool():
         assert lease.cached_tokens == {"device": 0, "host": 0, "storage": 2 * PAGE}
         world.cache.release(lease)
         world.settle()
+
+
+def test_what_is_on_the_device_is_not_prefetched():
+    world = restarted(pages(1, 2), host=8, write_policy="write_back")
+    world.serve(pages(1, 2))
+    world.lease(pages(1, 2, 3))
+    for _ in range(3):
+        world.settle()
+    assert not world.cache.host.entries
 
 
 def test_stalled_writes_are_bounded_and_hold_up_one_request_for_a_moment():
