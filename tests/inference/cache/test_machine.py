@@ -98,6 +98,13 @@ class CacheMachine(RuleBasedStateMachine):
             job.fail()
         self.cache.poll()
 
+    @rule(names=PROMPTS)
+    def fail_a_copy_that_others_wait_for(self, names):
+        self.serve_without_waiting_for_copies(names)
+        for job in self.world.pending()[:1]:
+            job.fail()
+        self.world.settle()
+
     @rule(seconds=st.sampled_from([0.5, 20]))
     def wait(self, seconds):
         self.world.now += seconds
@@ -178,7 +185,7 @@ class CacheMachine(RuleBasedStateMachine):
 
 TestNoSlotIsLostOrSharedAndNoPinRemains = CacheMachine.TestCase
 TestNoSlotIsLostOrSharedAndNoPinRemains.settings = settings(
-    max_examples=150,
+    max_examples=250,
     stateful_step_count=50,
     derandomize=True,
     deadline=None,
