@@ -19,7 +19,7 @@ from kernels.host import HostLayout
 from kernels.launch import begin, ceil_div, chained, power_of_two, processors, stages_that_fit
 from kernels.layout import Attend, Layout
 
-WIDEST_TILE = 128  # query rows: tokens * heads of a group
+NARROW_TILE, WIDE_TILE = 64, 128  # query rows: tokens * heads of a group
 MOST_SPLITS = 16
 
 
@@ -56,7 +56,7 @@ def _attend(
     BLOCK_D: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    begin(CHAINED)
+    # The layout was written several kernels ago, so it can be read before `begin`.
     kv_head = tl.program_id(0) % KV_HEADS
     piece = tl.program_id(0) // KV_HEADS % PIECES
     first = blocks - 1 - tl.program_id(0) // (KV_HEADS * PIECES)  # the longest contexts go first
@@ -72,6 +72,8 @@ def _attend(
     after = tl.sum((same & (around >= first)).to(tl.int32))
     short = before + after <= TILE_BLOCKS
     if (lane < 0) | ((before > 0) & (short | (first % TILE_BLOCKS != 0))):
+        if first == 0:
+            begin(CHAINED)  # even a pass of nothing but padding must keep the kernels in order
         return
     width = tl.where(short, after, tl.minimum(after, TILE_BLOCKS - first % TILE_BLOCKS))
 
@@ -81,6 +83,7 @@ def _attend(
     horizon = (index + token // BLOCK_SIZE + 1) * BLOCK_SIZE
     dim = tl.arange(0, BLOCK_D)[None, :]
     head = ((first * BLOCK_SIZE + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
+    begin(CHAINED)
     query = tl.load(q + head[:, None] * DIM + dim, live[:, None] & (dim < DIM), 0.0)
 
     length = (index + width) * BLOCK_SIZE
@@ -140,15 +143,15 @@ def _merge(
 
 
 def choose_tiling(blocks: int, block_rows: int, kv_heads: int, wide: bool, cores: int) -> Tiling:
-    """Wide tiles suit prompts. Narrow ones hold two blocks: one encoded and one denoised."""
-    rows = WIDEST_TILE if wide else min(WIDEST_TILE, power_of_two(2 * block_rows, 16))
-    tiles = ceil_div(blocks * block_rows, rows) if wide or block_rows > rows else blocks
-    programs = tiles * kv_heads
-    if rows == WIDEST_TILE:
-        splits = min(MOST_SPLITS, power_of_two(cores // programs + 1) // 2)
-        return Tiling(rows, 64, max(1, splits), 8, 2)
-    splits = min(MOST_SPLITS, power_of_two(ceil_div(2 * cores, programs)))
-    return Tiling(rows, 64, splits, 4, 2)
+    """Wide tiles suit prompts. Narrow ones are the least that Hopper's matrix units take."""
+    if wide:
+        programs = ceil_div(blocks * block_rows, WIDE_TILE) * kv_heads
+    else:
+        programs = blocks * ceil_div(block_rows, NARROW_TILE) * kv_heads
+    splits = min(MOST_SPLITS, max(1, power_of_two((2 - wide) * cores // programs + 1) // 2))
+    if wide:
+        return Tiling(WIDE_TILE, 64, splits, 8, 3)
+    return Tiling(NARROW_TILE, 32 if splits > 1 else 64, splits, 4, 2)
 
 
 def attend(q: Tensor, kv: Tensor, layout: Layout, tiling: Tiling) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernels.layout import Layout
-from kernels.linear import Weight, linear, silu_mul
+from kernels.linear import Weight, gated_linear, linear
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def route(x: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
 
 def experts(x: Tensor, mixture: Mixture, layout: Layout) -> Tensor:
     def apply(expert: int, rows: Tensor) -> Tensor:
-        return linear(silu_mul(linear(rows, mixture.gate_up[expert])), mixture.down[expert])
+        return linear(gated_linear(rows, mixture.gate_up[expert]), mixture.down[expert])
 
     chosen, weights = route(x, mixture)
     out = torch.zeros_like(x, dtype=torch.float32)

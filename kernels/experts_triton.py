@@ -13,8 +13,8 @@ from torch import Tensor
 from kernels.experts import Mixture
 from kernels.launch import begin, ceil_div, chained, power_of_two, stages_that_fit
 from kernels.layout import Layout
-from kernels.linear import Quantized, Weight
-from kernels.linear_triton import quantize
+from kernels.linear import Weight
+from kernels.quantize_triton import operands
 from kernels.route_triton import Queues, route
 
 
@@ -28,9 +28,9 @@ class Tiling(NamedTuple):
 
 # By the mean length of a queue, up to: the tilings of (gate and up, down). Tuned on an H100.
 TILINGS = (
-    (4, Tiling(16, 64, 256, 4, 3), Tiling(16, 64, 256, 4, 3)),
-    (12, Tiling(32, 64, 256, 4, 3), Tiling(32, 128, 128, 4, 3)),
-    (48, Tiling(64, 64, 128, 4, 4), Tiling(64, 128, 128, 4, 3)),
+    (6, Tiling(16, 64, 256, 4, 3), Tiling(16, 128, 128, 4, 3)),
+    (20, Tiling(32, 64, 128, 4, 5), Tiling(32, 256, 128, 4, 3)),
+    (96, Tiling(64, 64, 128, 4, 3), Tiling(64, 128, 128, 8, 3)),
     (float("inf"), Tiling(128, 128, 128, 8, 4), Tiling(128, 128, 128, 8, 3)),
 )
 
@@ -108,18 +108,13 @@ def product(x: Tensor, w: Weight, queues: Queues, gated: bool, tiling: Tiling) -
     (count, rows, depth), (tokens, parts) = w.shape, queues.weights.shape
     outputs = rows // 2 if gated else rows
     out = x.new_empty(tokens * parts, outputs)
-    operands: tuple[Tensor, Tensor | None, Tensor, Tensor | None]
-    if isinstance(w, Quantized):
-        inputs = quantize(x)
-        operands = inputs.values, inputs.scales, w.values, w.scales
-    else:
-        operands = x, None, w, None
+    inputs = operands(x, w)
     strip = min(tiling.outputs, power_of_two(outputs, 16))
-    step = min(tiling.depth_bytes // operands[0].element_size(), power_of_two(depth, 32))
+    step = min(tiling.depth_bytes // inputs[0].element_size(), power_of_two(depth, 32))
     stage_bytes = (strip * (1 + gated) + tiling.tokens) * tiling.depth_bytes
     most_tiles = min(len(out), count + len(out) // tiling.tokens)
     _product[(most_tiles * ceil_div(outputs, strip),)](
-        *operands,
+        *inputs,
         out,
         *queues,
         tokens,

@@ -15,7 +15,7 @@ ASSUMED_PROCESSORS = 8  # under Triton's interpreter
 def chained(device: torch.device) -> dict[str, Any]:
     """Options that let a kernel be set up while the one before it still runs (Hopper and later).
 
-    Such a kernel must call `begin` before it touches memory.
+    Such a kernel must call `begin` before it writes, or reads what its predecessor wrote.
     """
     if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
         return {"CHAINED": True, "launch_pdl": True}
@@ -40,7 +40,8 @@ def processors(device: torch.device) -> int:
 def _shared_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return 1 << 20
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(device)
+    return int(properties.shared_memory_per_block_optin)
 
 
 def stages_that_fit(wanted: int, stage_bytes: int, device: torch.device, held: int = 0) -> int:

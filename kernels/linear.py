@@ -53,6 +53,6 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     return out if bias is None else out + bias
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
+def gated_linear(x: Tensor, gate_up: Weight) -> Tensor:
+    gate, up = linear(x, gate_up).chunk(2, -1)
     return F.silu(gate) * up

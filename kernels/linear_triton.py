@@ -1,4 +1,10 @@
-"""Matrix products through cuBLAS, with their quantisation and activation in Triton."""
+"""Dense products: cuBLAS for many tokens, and a kernel of our own for few.
+
+With few tokens a product is one read of its weights. Ours begins that read while the kernel before
+it still runs, and leaves the activation and the sum of partial results to no kernel of their own.
+"""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -7,44 +13,135 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels import linear as reference
-from kernels.launch import begin, ceil_div, chained, power_of_two
-from kernels.linear import FP8, FP8_MAX, SMALLEST_SCALE, Quantized, Weight
+from kernels.launch import begin, ceil_div, chained, power_of_two, processors, stages_that_fit
+from kernels.linear import Quantized, Weight
+from kernels.quantize_triton import operands, quantize
 
-LIMIT = tl.constexpr(FP8_MAX)
-FLOOR = tl.constexpr(SMALLEST_SCALE)
+FEW_TOKENS = 64
+
+
+class Tiling(NamedTuple):
+    outputs: int
+    depth_bytes: int  # of a row, in one step of the sum
+    splits: int  # parts of the sum, each with programs of its own
+    stages: int
+    ahead_bytes: int  # of each row, fetched into L2 before the input is ready
 
 
 @triton.jit
-def _quantize(
+def _fetch(addresses: tl.tensor, size: tl.constexpr) -> None:
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        "=r,l,r",
+        [addresses, tl.full(addresses.shape, size, tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _linear(
     x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    x_scales: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    GATED: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SHARE: tl.constexpr,  # of the depth, for one split
+    AHEAD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    split, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
+    if CHAINED and AHEAD > 0:
+        # One piece for each of 128 threads.
+        PIECES: tl.constexpr = 128 // BLOCK_N
+        piece = tl.arange(0, 128)
+        start = w + ((first + piece // PIECES) % OUTPUTS).to(tl.int64) * DEPTH + split * SHARE
+        start += piece % PIECES * (AHEAD // PIECES)
+        SIZE: tl.constexpr = AHEAD // PIECES * w.dtype.element_ty.primitive_bitwidth // 8
+        _fetch(start, SIZE)
+        if GATED:
+            _fetch(start + OUTPUTS * DEPTH, SIZE)
     begin(CHAINED)
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, BLOCK)
-    wide = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(wide)) / LIMIT, FLOOR)
-    scaled = tl.clamp(wide / scale, -LIMIT, LIMIT)
-    tl.store(values + row * WIDTH + columns, scaled.to(tl.float8e4nv), columns < WIDTH)
-    tl.store(scales + row, scale)
+
+    token, output = tl.arange(0, BLOCK_M), first + tl.arange(0, BLOCK_N)
+    row, k = output % OUTPUTS, split * SHARE + tl.arange(0, BLOCK_K)
+    left = w + row.to(tl.int64)[:, None] * DEPTH + k[None, :]
+    right = x + token[None, :] * DEPTH + k[:, None]
+    total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    up = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for step in range(0, SHARE, BLOCK_K):
+        columns = tl.load(right + step, (token < tokens)[None, :], 0.0)
+        total = tl.dot(tl.load(left + step), columns, total, input_precision="ieee")
+        if GATED:
+            up = tl.dot(tl.load(left + OUTPUTS * DEPTH + step), columns, up, input_precision="ieee")
+
+    if w_scales is not None:
+        scale = tl.load(x_scales + token, token < tokens, 0.0)[None, :]
+        total *= tl.load(w_scales + row)[:, None] * scale
+        if GATED:
+            up *= tl.load(w_scales + row + OUTPUTS)[:, None] * scale
+    if GATED:
+        total *= tl.sigmoid(total) * up
+    part = token[None, :] * (DEPTH // SHARE) + split
+    wanted = (token < tokens)[None, :] & (output < OUTPUTS)[:, None]
+    tl.store(out + part * OUTPUTS + output[:, None], total, wanted)
 
 
-def quantize(x: Tensor) -> Quantized:
-    rows, width = x.shape
-    out = Quantized(torch.empty_like(x, dtype=FP8), x.new_empty(rows, dtype=torch.float32))
-    block = power_of_two(width)
-    warps = min(16, max(1, block // 512))
-    _quantize[(rows,)](
-        x, out.values, out.scales, width, block, num_warps=warps, **chained(x.device)
+def choose_tiling(tokens: int, outputs: int, gated: bool, splittable: bool, cores: int) -> Tiling:
+    """About one program for each core, with as deep a pipeline as fits. Tuned on an H100."""
+    splits = min(8, max(1, power_of_two(cores // ceil_div(outputs, 64) + 1) // 2))
+    splits = splits if splittable else 1
+    if tokens > 32:
+        return Tiling(64, 256, splits, 4, 0)
+    return Tiling(64, 256, splits, 5, 1024) if gated else Tiling(64, 512, splits, 4, 1024)
+
+
+def few_token_product(x: Tensor, w: Weight, gated: bool, tiling: Tiling) -> Tensor:
+    """[tokens, splits, outputs]. Each size is cut down to one that divides the depth."""
+    tokens, (rows, depth) = len(x), w.shape
+    outputs = rows // 2 if gated else rows
+    inputs = operands(x, w)
+    itemsize, divisor = inputs[0].element_size(), depth & -depth
+    step = min(tiling.depth_bytes // itemsize, divisor)
+    splits = min(tiling.splits, divisor // step)
+    out = x.new_empty(tokens, splits, outputs, dtype=torch.float32 if splits > 1 else x.dtype)
+    columns = power_of_two(tokens, 16)
+    stage_bytes = (tiling.outputs * (1 + gated) + columns) * step * itemsize
+    _linear[(ceil_div(outputs, tiling.outputs), splits)](
+        *inputs,
+        out,
+        tokens,
+        GATED=gated,
+        OUTPUTS=outputs,
+        DEPTH=depth,
+        SHARE=depth // splits,
+        AHEAD=min(tiling.ahead_bytes // itemsize, depth // splits) // 128 * 128,
+        BLOCK_M=columns,
+        BLOCK_N=tiling.outputs,
+        BLOCK_K=step,
+        num_stages=stages_that_fit(tiling.stages, stage_bytes, x.device),
+        **chained(x.device),
     )
     return out
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+def _ours(x: Tensor, w: Weight, gated: bool = False, splittable: bool = False) -> Tensor | None:
+    if len(x) > FEW_TOKENS or w.shape[1] % 32:
+        return None
+    outputs = w.shape[0] // (1 + gated)
+    tiling = choose_tiling(len(x), outputs, gated, splittable, processors(x.device))
+    return few_token_product(x, w, gated, tiling)
+
+
+def _cublas(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     if not isinstance(weight, Quantized):
         return F.linear(x, weight, bias)
     if x.dtype != torch.bfloat16 or any(size % 16 for size in weight.shape):
@@ -52,6 +149,22 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     rows = quantize(x)
     scales = rows.scales[:, None], weight.scales[None]
     return torch._scaled_mm(rows.values, weight.values.T, *scales, bias=bias, out_dtype=x.dtype)
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    out = _ours(x, weight) if bias is None else None
+    return _cublas(x, weight, bias) if out is None else out[:, 0]
+
+
+def partial_linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    """The product, perhaps as [tokens, parts, outputs] for `add_norm` to sum."""
+    out = _ours(x, weight, splittable=True) if bias is None else None
+    return _cublas(x, weight, bias) if out is None else out
+
+
+def gated_linear(x: Tensor, gate_up: Weight) -> Tensor:
+    out = _ours(x, gate_up, gated=True)
+    return silu_mul(_cublas(x, gate_up)) if out is None else out[:, 0]
 
 
 @triton.jit

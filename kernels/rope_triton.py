@@ -40,7 +40,6 @@ def _rope_store(
     BLOCK_D: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    begin(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     lane = tl.load(lanes + token // BLOCK_SIZE)
     position = tl.load(indices + token // BLOCK_SIZE) * BLOCK_SIZE + token % BLOCK_SIZE
@@ -53,6 +52,7 @@ def _rope_store(
     inside = (head < HEADS + 2 * KV_HEADS) & (dim < DIM)[None, :]
     is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+    begin(CHAINED)
     raw = tl.load(source + dim[None, :], inside, 0.0).to(tl.float32)
     x, other = raw, tl.load(source + partner[None, :], inside, 0.0).to(tl.float32)
 

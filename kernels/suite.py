@@ -6,25 +6,29 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kernels import experts, fill, linear, norm, pick, rope
+from kernels.fill import Rules
+from kernels.pick import Picks, Sampling
 
 
 @dataclass(frozen=True)
 class Kernels:
     copy: Callable[[Tensor, Tensor], object]  # (to, from)
     linear: Callable[..., Tensor]
-    silu_mul: Callable[[Tensor], Tensor]
+    partial_linear: Callable[..., Tensor]  # for add_norm, which sums any parts
+    gated_linear: Callable[..., Tensor]
     add_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     rope_store: Callable[..., Tensor]
     experts: Callable[..., Tensor]
-    pick: Callable[[Tensor, pick.Sampling, int], pick.Picks]
-    fill: Callable[[Tensor, Tensor, pick.Picks, fill.Rules, Tensor], None]
+    pick: Callable[[Tensor, Sampling, int], Picks]
+    fill: Callable[[Tensor, Tensor, Picks, Rules, Tensor], None]
 
 
 def reference_kernels() -> Kernels:
     return Kernels(
         copy=lambda target, source: target.copy_(source, non_blocking=True),
         linear=linear.linear,
-        silu_mul=linear.silu_mul,
+        partial_linear=linear.linear,
+        gated_linear=linear.gated_linear,
         add_norm=norm.add_norm,
         rope_store=rope.rope_store,
         experts=experts.experts,
@@ -48,7 +52,8 @@ def tuned_kernels() -> Kernels:
     return Kernels(
         copy=launch.copy,
         linear=linear_triton.linear,
-        silu_mul=linear_triton.silu_mul,
+        partial_linear=linear_triton.partial_linear,
+        gated_linear=linear_triton.gated_linear,
         add_norm=norm_triton.add_norm,
         rope_store=rope_triton.rope_store,
         experts=experts_triton.experts,

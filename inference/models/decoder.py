@@ -56,13 +56,13 @@ class Decoder:
             qkv = kernels.linear(x, layer.qkv, layer.qkv_bias)
             norms = None if layer.q_norm is None else (layer.q_norm, layer.k_norm)
             q = kernels.rope_store(qkv, norms, eps, self._rotation, layout, kv)
-            x = kernels.linear(attend(q, kv).flatten(1), layer.out, layer.out_bias)
+            x = kernels.partial_linear(attend(q, kv).flatten(1), layer.out, layer.out_bias)
             x = kernels.add_norm(x, residual, layer.post_norm, eps)
             if isinstance(layer.mlp, Experts):
                 x = kernels.experts(x, self._mixture(layer.mlp), layout)
             else:
-                inner = kernels.silu_mul(kernels.linear(x, layer.mlp.gate_up))
-                x = kernels.linear(inner, layer.mlp.down)
+                inner = kernels.gated_linear(x, layer.mlp.gate_up)
+                x = kernels.partial_linear(inner, layer.mlp.down)
         return kernels.add_norm(x, residual, self.norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:

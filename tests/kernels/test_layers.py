@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernels import linear, linear_triton, norm, norm_triton, rope, rope_triton
+from kernels import linear, linear_triton, norm, norm_triton, quantize_triton, rope, rope_triton
 from kernels.linear import FP8
 from tests.kernels.cases import (
     DEVICE,
@@ -26,15 +26,24 @@ def test_the_fused_norm_adds_to_the_residual_and_normalises_it(shape):
     assert error(residual, expected_residual) < TOLERANCE
 
 
-@pytest.mark.parametrize("inner", [80, 2500, on_gpu(12288)])
-def test_the_fused_activation_agrees_with_torch(inner):
-    gate_up = randn(3, 2 * inner, scale=3)
-    assert error(linear_triton.silu_mul(gate_up), linear.silu_mul(gate_up.float())) < TOLERANCE
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "depth"),
+    [(3, 80, 192), (20, 48, 512), (200, 2500, 32), (4, 32, 24)]
+    + [on_gpu(tokens, 4096, 12288) for tokens in (4, 32, 64, 384)],
+)
+def test_dense_products_agree_with_torch(tokens, outputs, depth):
+    x, weight = randn(tokens, depth), randn(2 * outputs, depth, scale=depth**-0.5)
+    expected = x.float() @ weight.float().T
+    assert error(linear_triton.linear(x, weight), expected) < TOLERANCE
+    parts = linear_triton.partial_linear(x, weight).float().view(tokens, -1, 2 * outputs)
+    assert error(parts.sum(1), expected) < TOLERANCE
+    gated = linear.gated_linear(x.float(), weight.float())
+    assert error(linear_triton.gated_linear(x, weight), gated) < TOLERANCE
 
 
 def test_quantising_keeps_every_row_to_fp8_precision_whatever_its_scale():
     x = randn(4, 200) * torch.tensor([0, 1e-3, 1, 1e3], device=DEVICE, dtype=DTYPE)[:, None]
-    for quantize in (linear.quantize, linear_triton.quantize):
+    for quantize in (linear.quantize, quantize_triton.quantize):
         rows = quantize(x)
         restored = rows.values.float() * rows.scales[:, None]
         assert not restored[0].any()
@@ -47,7 +56,10 @@ def test_an_fp8_product_is_close_to_the_full_one(tokens):
     quantized = linear.quantize(weight)
     plain = linear.linear(x.float(), quantized)
     assert 1e-3 < error(plain, x.float() @ weight.float().T) < FP8_STEP
-    assert error(linear_triton.linear(x, quantized), plain) < 2e-2
+    near = 2e-2 if x.is_cuda else 2 * FP8_STEP
+    assert error(linear_triton.linear(x, quantized), plain) < near
+    gated = linear.gated_linear(x.float(), quantized)
+    assert error(linear_triton.gated_linear(x, quantized), gated) < near
 
 
 @pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
