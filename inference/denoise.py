@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inference.config import Decoding
-from inference.lanes import Batch, Choice, Lanes
+from inference.lanes import Choice, Lanes, Spans
 from inference.models.spec import ModelSpec
 from kernels.host import BLANK, UNREAD, Ints, Order
 
@@ -76,13 +76,13 @@ class Denoiser:
         values = _settings(decoding, self._spec.block_size)
         self._settings[lane] = tuple(values[name] for name in SETTINGS.names or ())
 
-    def begin(self, batch: Batch) -> Readout | None:
+    def begin(self, spans: Spans) -> Readout | None:
         """Counts the pass, and works out what the head must do once the layers have run."""
         state, size, offsets = self._lanes, self._spec.block_size, self._offsets
-        chosen = np.flatnonzero(batch.denoising | batch.seeding)
+        chosen = np.flatnonzero(spans.denoising | spans.seeding)
         if not len(chosen):
             return None
-        lanes, current, seeding = batch.lanes[chosen], batch.current[chosen], batch.seeding[chosen]
+        lanes, current, seeding = spans.lanes[chosen], spans.current[chosen], spans.seeding[chosen]
         settings, passes = self._settings[lanes], state.passes[lanes]
         before = state.blocks[lanes, current]
         blank = before == BLANK
@@ -100,7 +100,7 @@ class Denoiser:
         owner, offset = read.nonzero()
         pick_rows = np.full(read.shape, UNREAD, np.int32)
         pick_rows[owner, offset] = np.arange(len(owner))
-        block_in_pass = (batch.end - batch.first).cumsum()[chosen] - ~seeding
+        block_in_pass = (spans.end - spans.first).cumsum()[chosen] - ~seeding
         hidden_rows = block_in_pass[owner] * size + offset - self._spec.shifted
 
         temperature = np.where(seeding, np.float32(0), settings["temperature"])

@@ -41,8 +41,8 @@ class Engine:
         setup = start(config, model, progress)
         self.config, self.checkpoint, self.device = config, model.checkpoint, model.decoder.device
         self._spec = spec = model.decoder.spec
-        self._runner, self._lanes, self._denoiser = setup.runner, setup.lanes, setup.denoiser
-        self.page_size, self.max_running_requests = setup.page_size, len(setup.lanes.active)
+        self._runner, self._lanes = setup.runner, setup.runner.lanes
+        self.page_size, self.max_running_requests = setup.page_size, len(self._lanes.active)
         pool_tokens = len(setup.pool) * self.page_size
         self.limits = Limits(spec.vocab_size, spec.context_length, spec.block_size, pool_tokens)
         self.cache = open_cache(
@@ -63,6 +63,7 @@ class Engine:
         self._in_flight: Pass | None = None
         self._updates: list[Update] = []
         self._counts: Counter[str] = Counter()
+        self._pass_seconds = 0.0
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -137,20 +138,20 @@ class Engine:
         self._memory = None
         self._expire()
         self.cache.poll()
-        self._scheduler.schedule()
+        candidates = self._scheduler.schedule()
         with self._runner.on_stream():
             self._runner.send_pages()
             ended, self._in_flight = self._in_flight, None
             if ended:
-                blocks, milliseconds = ended.wait()
+                blocks = ended.wait()
                 done = self._lanes.apply(ended.readout.choice, blocks) if ended.readout else None
-            if batch := self._scheduler.next_batch():
-                self._in_flight = self._runner.launch(batch, self._denoiser.begin)
+            if batch := self._lanes.next_batch(candidates):
+                self._in_flight = self._runner.launch(batch)
         if ended:
-            self._record(ended, blocks, milliseconds)
+            self._record(ended, blocks)
             if ended.readout and done is not None:
                 self._deliver(ended.readout.choice.lanes, blocks, done)
-        self._scheduler.vacate(in_flight=batch.lanes if batch else ())
+        self._scheduler.vacate(in_flight=self._in_flight.spans.lanes if self._in_flight else ())
         if self._requests and not (ended or batch):
             self.cache.poll(COPY_WAIT)
         updates, self._updates = self._updates, []
@@ -161,6 +162,7 @@ class Engine:
         return EngineStats(
             waiting=len(self._requests) - running,
             running=running,
+            pass_seconds=self._pass_seconds,
             preemptions=self._scheduler.preemptions,
             cache=self.cache.stats(),
             **{name: self._counts[name] for name in COUNTERS},
@@ -196,11 +198,14 @@ class Engine:
         try:
             for request_id in list(self._requests):
                 self.cancel(request_id)
-            self._runner.close()
+            self._runner.synchronize()
             self._scheduler.vacate(in_flight=())
         finally:
             self._in_flight, self._updates = None, []
             self.cache.close()
+            del self._runner  # the weights and the pool go now, whoever still holds the engine
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -238,7 +243,7 @@ class Engine:
 
     def _on_seat(self, request: Request) -> None:
         assert request.lane is not None
-        self._denoiser.seat(request.lane, request.decoding)
+        self._runner.denoiser.seat(request.lane, request.decoding)
         request.memory.setdefault("before_forward", self._read_memory())
 
     def _read_memory(self) -> Memory:
@@ -251,28 +256,30 @@ class Engine:
                 self._finish(self._requests[request_id], FinishReason.DEADLINE)
             self._next_deadline = min(self._deadlines.values(), default=math.inf)
 
-    def _record(self, ended: Pass, blocks: Ints, milliseconds: float) -> None:
+    def _record(self, ended: Pass, blocks: Ints) -> None:
         """Counts the pass for its requests, and shares the pages that it completed."""
-        batch, seated, size = ended.batch, self._scheduler.seated, self._spec.block_size
-        denoising, encoded = batch.denoising, np.minimum(batch.end, batch.current)
-        for lane in batch.lanes[denoising].tolist():
+        spans, seated, size = ended.spans, self._scheduler.seated, self._spec.block_size
+        milliseconds = ended.milliseconds()
+        denoising, encoded = spans.denoising, np.minimum(spans.end, spans.current)
+        for lane in spans.lanes[denoising].tolist():
             if (request := seated[lane]).phase is Phase.ENCODING:
                 request.enter(Phase.DENOISING)
             if request.result is None:
                 request.denoise_steps_ms.append(milliseconds)
-        for lane in batch.lanes[~denoising].tolist():
+        for lane in spans.lanes[~denoising].tolist():
             seated[lane].encode_passes += 1
 
         page_blocks = self._lanes.page_blocks
-        full = encoded // page_blocks > batch.first // page_blocks
-        for lane, end in zip(batch.lanes[full].tolist(), encoded[full].tolist(), strict=True):
+        full = encoded // page_blocks > spans.first // page_blocks
+        for lane, end in zip(spans.lanes[full].tolist(), encoded[full].tolist(), strict=True):
             request = seated[lane]
             assert request.lease is not None
             self.cache.publish(request.lease, request.tokens, end * size)
 
+        self._pass_seconds += milliseconds / 1e3
         self._counts["passes"] += 1
         self._counts["denoise_passes"] += int(np.count_nonzero(denoising))
-        self._counts["encoded_tokens"] += int((encoded - batch.first).sum()) * size
+        self._counts["encoded_tokens"] += int((encoded - spans.first).sum()) * size
         if ended.readout:
             filled = (ended.readout.choice.before == BLANK) & (blocks != BLANK)
             self._counts["filled_tokens"] += int(np.count_nonzero(filled))

@@ -5,6 +5,7 @@ run in that gap; everything else is done while a pass is in flight. Lengths here
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +18,26 @@ Flags = NDArray[np.bool_]
 NO_STOP = -2  # pads a lane's stop ids: neither a token nor a blank
 
 
-@dataclass(frozen=True)
-class Batch:
-    """One pass. The arrays after `ids` have a value for each lane in it."""
+class Candidates(NamedTuple):
+    """Every block that the next pass may hold, whatever the pass in flight brings."""
+
+    lanes: Ints
+    indices: Ints
+    prompt_tokens: int
+
+
+class Batch(NamedTuple):
+    """The input of one pass."""
 
     layout: HostLayout
     ids: Ints  # [blocks, block size], with the mask's id in the blanks
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class Spans:
+    """What a pass does for each lane in it."""
+
     lanes: Ints
     first: Ints  # the lane's blocks from here up to `end` are in the pass
     end: Ints
@@ -115,36 +130,47 @@ class Lanes:
         behind = self.current - self.encoded
         return int(behind[self.active & (behind > 1) & (self.priority >= priority)].sum())
 
-    def next_batch(self, order: Ints, budget: int) -> Batch | None:
-        """Every lane's unencoded final blocks, then its current one. Prompts share `budget`."""
+    def candidates(self, order: Ints, budget: int) -> Candidates:
+        """Each lane's blocks from its first without KV to the one after its current.
+
+        Prompts share `budget`, in order.
+        """
         lanes = order[self.active[order]]
         first, current = self.encoded[lanes], self.current[lanes]
-        seeding = np.zeros(len(lanes), np.bool_)
-        if self._spec.shifted:
-            seeding = self.blocks[lanes, current, 0] == BLANK
-        end = np.minimum(current + ~seeding, self.paged[lanes])
-        behind = current - first
-        if behind.sum() > budget:
-            prompt = np.where(behind > 1, behind, 0)
-            allowed = np.maximum(budget - (prompt.cumsum(dtype=np.int32) - prompt), 0)
-            end = np.where(allowed < prompt, first + allowed, end)
+        prompt = np.where(current - first > 1, current - first, 0)
+        allowed = np.clip(budget - (prompt.cumsum(dtype=np.int32) - prompt), 0, prompt)
+        end = np.minimum(current + 2, self.paged[lanes])
+        end = np.where(allowed < prompt, first + allowed, end)
         counts = end - first
-        if not counts.all():
-            kept = counts > 0
-            lanes, first, end, current, seeding, counts = (
-                values[kept] for values in (lanes, first, end, current, seeding, counts)
-            )
-        if not len(lanes):
-            return None
-        self.encoded[lanes] = np.minimum(end, current)
-
-        block_lanes = lanes.repeat(counts)
         indices = (end - counts.cumsum(dtype=np.int32)).repeat(counts)
         indices += np.arange(len(indices), dtype=np.int32)
-        ids = self.blocks[block_lanes, indices]
+        return Candidates(lanes.repeat(counts), indices, int(allowed.sum()) * self._spec.block_size)
+
+    def next_batch(self, candidates: Candidates) -> Batch | None:
+        """Each lane's final blocks that have no KV, then its current one unless it lacks a seed."""
+        lanes, indices, prompt_tokens = candidates
+        current = self.current[lanes]
+        if self._spec.shifted:
+            current -= self._lacks_seed(lanes, indices) & (indices == current)
+        wanted = (indices <= current) & self.active[lanes]
+        lanes, indices = lanes[wanted], indices[wanted]
+        if not len(lanes):
+            return None
+        ids = self.blocks[lanes, indices]
         ids[ids == BLANK] = self._spec.mask_id
-        layout = HostLayout(block_lanes, indices, self.page_table)
-        return Batch(layout, ids, lanes, first, end, current, seeding & (end == current))
+        return Batch(HostLayout(lanes, indices, self.page_table), ids, prompt_tokens)
+
+    def launched(self, batch: Batch) -> Spans:
+        host = batch.layout
+        lasts = np.flatnonzero(np.append(host.lanes[1:] != host.lanes[:-1], True))
+        lanes, end = host.lanes[lasts], host.indices[lasts] + 1
+        first, current = self.encoded[lanes], self.current[lanes]
+        self.encoded[lanes] = np.minimum(end, current)
+        seeding = self._spec.shifted & (end == current) & self._lacks_seed(lanes, current)
+        return Spans(lanes, first, end, current, seeding)
+
+    def _lacks_seed(self, lanes: Ints, indices: Ints) -> Flags:
+        return self.blocks[lanes, indices, 0] == BLANK
 
     def apply(self, choice: Choice, after: Ints) -> Flags:
         """Stores the new blocks and moves on from the final ones. Returns which have output."""

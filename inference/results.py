@@ -66,6 +66,7 @@ class EngineStats:
     waiting: int
     running: int
     passes: int
+    pass_seconds: float  # that the device spent on them
     denoise_passes: int  # summed over requests
     filled_tokens: int
     blocks: int

@@ -25,8 +25,7 @@ class AttentionRoutes:
     in_graphs: GraphAttention | None
 
     def is_prompt(self, batch: Batch) -> bool:
-        blocks, size = batch.ids.shape
-        return (blocks - 2 * len(batch.lanes)) * size >= PROMPT_TOKENS
+        return batch.prompt_tokens >= PROMPT_TOKENS
 
     def eager(self, batch: Batch) -> Attention:
         return self.prompts if self.is_prompt(batch) else self.denoising

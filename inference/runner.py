@@ -4,14 +4,15 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from inference.denoise import Readout
+from inference.denoise import Denoiser, Readout
 from inference.graphs import Graphs
-from inference.lanes import Batch, Lanes
+from inference.lanes import Batch, Lanes, Spans
 from inference.models.decoder import Decoder
 from inference.routes import AttentionRoutes
 from inference.staging import Staging
@@ -26,21 +27,26 @@ HEAD_ROWS = {True: 2048, False: 128}
 
 @dataclass(frozen=True)
 class Pass:
-    """A pass in flight. `wait` gives the blocks of `readout.choice`, and the pass's milliseconds."""
+    """A pass in flight."""
 
-    batch: Batch
+    spans: Spans
     readout: Readout | None
-    wait: Callable[[], tuple[Ints, float]]
+    wait: Callable[[], Ints]  # gives the new blocks of `readout.choice`
+    milliseconds: Callable[[], float]  # once it has been waited for
 
 
 class Runner:
     def __init__(
         self, decoder: Decoder, lanes: Lanes, attention: AttentionRoutes, tuned: bool
     ) -> None:
-        self._decoder, self._lanes, self._attention = decoder, lanes, attention
+        self._decoder, self.lanes, self._attention = decoder, lanes, attention
+        self.denoiser = Denoiser(decoder.spec, lanes)
         self._head_rows = HEAD_ROWS[tuned]
         device, kernels = decoder.device, decoder.kernels
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # Two pairs: one pass is timed after the next has been launched.
+        pairs = range(2 if self._stream else 0)
+        self._events = cycle([[torch.cuda.Event(enable_timing=True) for _ in pairs] for _ in pairs])
         self._pages, self._inputs, self._head = (Staging(device, kernels) for _ in range(3))
         self._graphs: Graphs | None = None
         self._pool: list[Tensor] = []
@@ -59,7 +65,7 @@ class Runner:
 
     def capture(self, sizes: list[int], progress: Callable[[int], None]) -> None:
         nothing = np.zeros(0, np.int32)
-        idle = HostLayout(nothing, nothing, self._lanes.page_table)
+        idle = HostLayout(nothing, nothing, self.lanes.page_table)
         attention = self._attention.in_graphs
         assert attention is not None
         self._graphs = Graphs(
@@ -67,7 +73,7 @@ class Runner:
         )
 
     def send_pages(self) -> None:
-        lanes = self._lanes
+        lanes = self.lanes
         if lanes.stale_pages:
             stale = np.fromiter(lanes.stale_pages, np.int32)
             lanes.stale_pages.clear()
@@ -75,25 +81,24 @@ class Runner:
             rows, slots = self._pages.put([stale, lanes.page_table[stale, :width]])
             self._page_table[rows, :width] = slots
 
-    def launch(self, batch: Batch, begin: Callable[[Batch], Readout | None]) -> Pass:
+    def launch(self, batch: Batch) -> Pass:
+        """The previous pass must have been waited for."""
         if self._stream is None:
-            # A CPU has nothing to overlap with, so the work waits until its result is asked for.
-            # That way the text of one pass is never held up by the next.
-            readout = begin(batch)
-            return Pass(batch, readout, lambda: self._run_now(batch, readout))
-
-        started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            return self._defer(batch)
+        started, ended = next(self._events)
         started.record(self._stream)
         hidden = self.forward(batch)
-        if (readout := begin(batch)) is not None:
+        spans = self.lanes.launched(batch)
+        if (readout := self.denoiser.begin(spans)) is not None:
             self._read_out(hidden, readout)
         ended.record(self._stream)
+        blocks = self._chosen_blocks(readout)
 
-        def wait() -> tuple[Ints, float]:
+        def wait() -> Ints:
             ended.synchronize()
-            return self._chosen_blocks(readout), started.elapsed_time(ended)
+            return blocks.copy()
 
-        return Pass(batch, readout, wait)
+        return Pass(spans, readout, wait, lambda: started.elapsed_time(ended))
 
     def forward(self, batch: Batch) -> Tensor:
         """The last hidden state of each token of the batch, perhaps with padding after them."""
@@ -105,17 +110,29 @@ class Runner:
         attend = self._attention.eager(batch).plan(layout, host)
         return self._decoder.forward(ids, layout, attend, self._pool)
 
-    def close(self) -> None:
+    def synchronize(self) -> None:
         if self._stream is not None:
             self._stream.synchronize()
-        self._graphs, self._pool = None, []
 
-    def _run_now(self, batch: Batch, readout: Readout | None) -> tuple[Ints, float]:
-        started = time.perf_counter()
-        hidden = self.forward(batch)
-        if readout is not None:
-            self._read_out(hidden, readout)
-        return self._chosen_blocks(readout), (time.perf_counter() - started) * 1e3
+    def _defer(self, batch: Batch) -> Pass:
+        """A CPU has nothing to overlap with, so a pass runs when it is waited for.
+
+        That way the text of one pass is never held up by the next.
+        """
+        spans = self.lanes.launched(batch)
+        readout = self.denoiser.begin(spans)
+        seconds = 0.0
+
+        def run() -> Ints:
+            nonlocal seconds
+            started = time.perf_counter()
+            hidden = self.forward(batch)
+            if readout is not None:
+                self._read_out(hidden, readout)
+            seconds = time.perf_counter() - started
+            return self._chosen_blocks(readout).copy()
+
+        return Pass(spans, readout, run, lambda: seconds * 1e3)
 
     def _read_out(self, hidden: Tensor, readout: Readout) -> None:
         decoder, kernels = self._decoder, self._decoder.kernels
@@ -135,4 +152,4 @@ class Runner:
         kernels.fill(before, pick_rows, picks, Rules(*rules), self._blocks[: len(before)])
 
     def _chosen_blocks(self, readout: Readout | None) -> Ints:
-        return self._blocks.numpy()[: len(readout.choice.lanes) if readout else 0].copy()
+        return self._blocks.numpy()[: len(readout.choice.lanes) if readout else 0]

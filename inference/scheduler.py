@@ -10,14 +10,15 @@ from operator import attrgetter
 
 import numpy as np
 
-from inference.cache.prefix import Acquired, PrefixCache
-from inference.lanes import Batch, Lanes
+from inference.cache.prefix import Acquired, Lease, PrefixCache
+from inference.lanes import Candidates, Lanes
 from inference.models.spec import ModelSpec
 from inference.request import Request
 from inference.results import Phase
 from kernels.host import Ints
 
 RANK = attrgetter("rank")
+PREFETCHED = 8  # at the head of the queue, whose pages the cache reads from storage as they wait
 
 
 class Scheduler:
@@ -48,18 +49,17 @@ class Scheduler:
         elif request not in self._leaving:
             self._unseat(request)
 
-    def schedule(self) -> None:
+    def schedule(self) -> Candidates:
         """Gives pages to the running requests first, and what is left to the waiting."""
         starved = self._grow()
         if self.waiting:
             self._admit(starved)
             self._grow()
+            for request in self.waiting[:PREFETCHED]:
+                self._lease(request)
         if self._order is None:
             self._order = np.array([request.lane for request in self.running], np.int32)
-
-    def next_batch(self) -> Batch | None:
-        assert self._order is not None
-        return self._lanes.next_batch(self._order, self._budget)
+        return self._lanes.candidates(self._order, self._budget)
 
     def vacate(self, in_flight: Container[int]) -> None:
         """Frees the lanes and pages of those who left. The preempted go back to the queue."""
@@ -91,10 +91,10 @@ class Scheduler:
             state = self._cache.grow(lease, -(-blocks // lanes.page_blocks))
             if state is Acquired.READY:
                 lanes.set_pages(lane, lease.slots)
-                continue
-            starved = starved or request
-            if stuck and state is Acquired.NO_ROOM:
-                self._make_room(request)
+            elif state is Acquired.NO_ROOM:
+                starved = starved or request
+                if stuck:
+                    self._make_room(request)
         return starved
 
     def _make_room(self, request: Request) -> None:
@@ -104,13 +104,14 @@ class Scheduler:
         if self.running[-1] is not request:
             self._unseat(self.running[-1])
         elif len(self.running) == 1:
-            # Alone and still short: the rest is held by loads, or by its own duplicate pages.
-            loading = [other for other in self.waiting if other.phase is Phase.LOADING]
-            for other in loading:
-                self._release(other)
-                other.enter(Phase.WAITING)
-            if not loading:
-                self._unseat(request)
+            self._drop_loads(behind=request)
+
+    def _drop_loads(self, behind: Request) -> None:
+        """With nothing running that will free pages, those held by loads are all there is."""
+        for request in self.waiting:
+            if request.phase is Phase.LOADING and request.rank > behind.rank:
+                self._release(request)
+                request.enter(Phase.WAITING)
 
     def _admit(self, starved: Request | None) -> None:
         lanes = self._lanes
@@ -136,11 +137,13 @@ class Scheduler:
             if state is Acquired.NO_ROOM:
                 if not blocked and not self._leaving:
                     self._displace_for(request)
+                    if not self.seated:
+                        self._drop_loads(behind=request)
                 blocked = True
             else:
                 seats -= 1
 
-    def _acquire(self, request: Request) -> Acquired:
+    def _lease(self, request: Request) -> Lease:
         if request.lease is None:
             known, size = len(request.tokens), self._spec.block_size
             # With shifted logits, the next block's seed needs the last row computed again.
@@ -151,7 +154,10 @@ class Scheduler:
                 salt=request.cache_salt,
                 priority=request.priority,
             )
-        state = self._cache.acquire(request.lease)
+        return request.lease
+
+    def _acquire(self, request: Request) -> Acquired:
+        state = self._cache.acquire(self._lease(request))
         if state is Acquired.READY:
             self._seat(request)
         else:

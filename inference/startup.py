@@ -3,22 +3,19 @@
 import json
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from inference.config import Decoding, EngineConfig
-from inference.denoise import Denoiser
+from inference.config import EngineConfig
 from inference.errors import CapacityError, InvalidInput
 from inference.graphs import graph_sizes
 from inference.lanes import Lanes
 from inference.loading import Model, Progress
 from inference.memory import available_bytes, gib
-from inference.request import Request
+from inference.rehearsal import rehearse
 from inference.results import LoadProgress
 from inference.routes import PROMPT_TOKENS, choose_attention
 from inference.runner import Runner
-from inference.text import TextStream
 from kernels.linear import FP8
 
 LEAST_PAGE_SIZE = 32
@@ -32,8 +29,6 @@ CPU_POOL_SHARE = 0.25  # of the free memory, at most
 @dataclass(frozen=True)
 class Setup:
     runner: Runner
-    lanes: Lanes
-    denoiser: Denoiser
     pool: Tensor
     max_pass_tokens: int
 
@@ -64,17 +59,15 @@ def start(config: EngineConfig, model: Model, progress: Progress | None) -> Setu
 
     report(0)
     with runner.on_stream():
-        working = 0
-        if device.type == "cuda":
-            runner.use_pool(page)
-            working = _rehearse(model, runner, page_size, running, pass_tokens)
+        runner.use_pool(page)
+        working = rehearse(spec, runner, pass_tokens) if device.type == "cuda" else 0
         slots = _pool_slots(config, model, page.nbytes, page_size, working)
         pool = torch.empty(slots, *page_shape, dtype=kv_dtype, device=device)
         runner.use_pool(pool)
         report(1)
         if sizes:
             runner.capture(sizes, lambda done: report(done + 1))
-    return Setup(runner, lanes, Denoiser(spec, lanes), pool, pass_tokens)
+    return Setup(runner, pool, pass_tokens)
 
 
 def storage_namespace(config: EngineConfig, model: Model, pool: Tensor) -> str:
@@ -97,45 +90,6 @@ def _page_size(config: EngineConfig, block_size: int) -> int:
         reason = f"must be a multiple of the block size, {block_size}, not {size}"
         raise InvalidInput("page_size", reason)
     return size
-
-
-def _rehearse(model: Model, runner: Runner, page_size: int, running: int, pass_tokens: int) -> int:
-    """Runs passes from the largest possible down, all on one page, to compile their kernels.
-
-    Returns the most memory that one needed.
-    """
-    spec, device = model.decoder.spec, model.decoder.device
-    size = spec.block_size
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    denoising, prompt_blocks = running, max(1, pass_tokens // size)
-    while prompt_blocks * size >= min(pass_tokens, PROMPT_TOKENS) and prompt_blocks:
-        lanes = Lanes(running, spec, page_size)
-        denoiser = Denoiser(spec, lanes)
-        decoding = Decoding(max_new_tokens=size, seed=0).over(spec.defaults)
-        left = prompt_blocks
-        for arrival in range(denoising):
-            blocks = min(left + 1, spec.context_length // size - 1)
-            left = max(0, left - blocks + 1)
-            request = Request(
-                "",
-                [token % spec.vocab_size for token in range(blocks * size)],
-                decoding,
-                model_stop_ids=frozenset(),
-                text=TextStream(None, ()),
-                priority=0,
-                arrival=arrival,
-                cache_salt=None,
-            )
-            lane = lanes.seat(request, 0)
-            lanes.blocks[lane, blocks, 0] = 0  # as if seeded
-            lanes.paged[lane] = blocks + 1
-            denoiser.seat(lane, decoding)
-        batch = lanes.next_batch(np.arange(denoising, dtype=np.int32), 2 * prompt_blocks + running)
-        assert batch is not None
-        runner.launch(batch, denoiser.begin).wait()
-        denoising, prompt_blocks = 1, prompt_blocks // 2
-    return torch.cuda.max_memory_allocated(device) - before
 
 
 def _pool_slots(

@@ -1,0 +1,55 @@
+"""Trial passes before an engine serves: they compile kernels and show how much memory they need."""
+
+import numpy as np
+import torch
+
+from inference.config import Decoding
+from inference.models.spec import ModelSpec
+from inference.request import Request
+from inference.routes import PROMPT_TOKENS
+from inference.runner import Runner
+from inference.text import TextStream
+
+
+def rehearse(spec: ModelSpec, runner: Runner, pass_tokens: int) -> int:
+    """Runs the largest possible pass, then ever shorter prompts. Returns the peak in bytes."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    requests = len(runner.lanes.active)
+    while True:
+        _run(spec, runner, requests, pass_tokens // spec.block_size)
+        requests, pass_tokens = 1, pass_tokens // 2
+        if pass_tokens < PROMPT_TOKENS:
+            return torch.cuda.max_memory_allocated() - before
+
+
+def _run(spec: ModelSpec, runner: Runner, requests: int, prompt_blocks: int) -> None:
+    """Each request encodes one block and denoises the next; the first ones have the prompt too.
+
+    The page table is still all zeros, so they all share one page.
+    """
+    lanes, size = runner.lanes, spec.block_size
+    decoding = Decoding(max_new_tokens=1, seed=0).over(spec.defaults)
+    seated = []
+    for arrival in range(requests):
+        blocks = min(prompt_blocks + 1, (spec.context_length - 1) // size)
+        prompt_blocks -= max(0, blocks - 1)
+        tokens = blocks * size + spec.shifted  # shifted logits need a seed in place
+        request = Request(
+            "rehearsal",
+            [token % spec.vocab_size for token in range(min(tokens, spec.context_length - 1))],
+            decoding,
+            model_stop_ids=frozenset(),
+            text=TextStream(None, ()),
+            priority=0,
+            arrival=arrival,
+            cache_salt=None,
+        )
+        seated.append(lane := lanes.seat(request, 0))
+        lanes.paged[lane] = lanes.last[lane]
+        runner.denoiser.seat(lane, decoding)
+    batch = lanes.next_batch(lanes.candidates(np.array(seated, np.int32), budget=2**30))
+    assert batch is not None
+    runner.launch(batch).wait()
+    lanes.active[:] = False
+    lanes.free += reversed(seated)
