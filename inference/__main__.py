@@ -7,10 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from inference import generate
+from inference.bench import command as bench
 from inference.errors import CapacityError, CheckpointError, InvalidInput
 
 COMMANDS = {
     "generate": (generate, "answer one prompt, and stream the text"),
+    "bench": (bench, "measure speed, memory and the cache tiers"),
 }
 
 

@@ -1,0 +1,109 @@
+"""The fastest that a workload could run on this device, from rates measured here and now.
+
+Each denoising pass reads its weights and its KV once at the speed of a plain copy, and prompts
+are encoded at the speed of one large matrix product. Nothing else takes any time.
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from inference.bench.workloads import GREEDY, random_prompts
+from inference.config import CacheConfig, EngineConfig
+from inference.engine import Engine
+from inference.loading import Model
+from inference.models.weights import Experts, tensor_shapes
+from kernels.experts import Mixture, route
+from kernels.layout import Layout
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_s: float  # read plus written
+    flops: float
+
+
+def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    size, side = (2 << 30, 8192) if device.type == "cuda" else (256 << 20, 1024)
+    source = torch.randint(256, (size,), dtype=torch.uint8, device=device)
+    target = torch.empty_like(source)
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    return Ceilings(
+        2 * size / _seconds(lambda: target.copy_(source), device),
+        2 * side**3 / _seconds(lambda: matrix @ matrix.T, device),
+    )
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(5):
+        started = time.perf_counter()
+        for _ in range(4):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append((time.perf_counter() - started) / 4)
+    return statistics.median(times)
+
+
+def experts_reached(
+    config: EngineConfig, model: Model, counts: list[int], prompt_tokens: int
+) -> dict[int, float]:
+    """For each number of requests, how many routed experts a denoising pass uses in a layer."""
+    if model.decoder.spec.routing is None:
+        return dict.fromkeys(counts, 0.0)
+    size, kernels = model.decoder.spec.block_size, model.decoder.kernels
+    seen: dict[int, list[int]] = {}
+
+    def counting(x: Tensor, mixture: Mixture, layout: Layout) -> Tensor:
+        seen.setdefault(len(x) // size, []).append(len(route(x, mixture)[0].unique()))
+        return kernels.experts(x, mixture, layout)
+
+    decoder = copy(model.decoder)
+    decoder.kernels = replace(kernels, experts=counting)
+    pool = CacheConfig(device_tokens=max(counts) * (prompt_tokens + 2 * size + 64))
+    config = replace(config, cuda_graphs=False, cache=pool, max_running_requests=max(counts))
+    reached = {}
+    with Engine(config, model=replace(model, decoder=decoder)) as engine:
+        for count in counts:
+            seen.clear()
+            for seed in range(0, 4, count):
+                prompts = random_prompts(engine, count, prompt_tokens, seed)
+                engine.generate(prompts, replace(GREEDY, max_new_tokens=size))
+            # The fullest pass with no prompt in it.
+            reached[count] = statistics.mean(seen[max(n for n in seen if n <= count)])
+    return reached
+
+
+def limit_tokens_per_s(
+    model: Model,
+    ceilings: Ceilings,
+    *,
+    kv_itemsize: int,
+    requests: int,
+    prompt_tokens: int,
+    new_tokens: int,
+    tokens_per_pass: float,
+    experts: float,
+) -> float:
+    decoder, spec = model.decoder, model.decoder.spec
+    weights: float = decoder.nbytes - (0 if spec.tied_head else decoder.embedding.nbytes)
+    used: float = sum(
+        math.prod(shape) for name, shape in tensor_shapes(spec).items() if ".layers." in name
+    )
+    if routing := spec.routing:
+        for mlp in (layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Experts)):
+            one_expert = (mlp.gate_up.nbytes + mlp.down.nbytes) / mlp.down.shape[0]
+            weights -= (routing.experts - experts) * one_expert
+            used -= (routing.experts - routing.top_k) * 3 * routing.inner * spec.hidden
+    token_kv = spec.layers * 2 * spec.kv_heads * spec.head_dim * kv_itemsize
+    kv = requests * (prompt_tokens + new_tokens / 2) * token_kv
+    denoising = new_tokens / tokens_per_pass * (weights + kv) / ceilings.bytes_per_s
+    encoding = 2 * used * requests * prompt_tokens / ceilings.flops
+    return requests * new_tokens / (denoising + encoding)

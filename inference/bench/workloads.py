@@ -1,0 +1,111 @@
+"""The workloads. Each takes a warm engine and returns its figures."""
+
+import itertools
+import random
+import statistics
+import time
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from inference.config import Decoding
+from inference.engine import Engine
+from inference.results import Result
+
+Figures = dict[str, Any]
+
+GREEDY = Decoding(algorithm="threshold", threshold=0.95, temperature=0, ignore_eos=True)
+SAMPLED = replace(GREEDY, temperature=0.7, top_k=50, top_p=0.95, seed=0)
+EDITING = replace(GREEDY, algorithm="joint_threshold", edit_threshold=0.9, max_post_steps=1)
+
+
+def random_prompts(engine: Engine, count: int, length: int, first_seed: int) -> list[list[int]]:
+    """Each has a seed of its own, so that they share no page."""
+    vocab = engine.limits.vocab_size
+    low, high = (1000, 150000) if vocab > 150000 else (0, vocab)
+    generators = (random.Random(first_seed + number) for number in range(count))
+    return [[generator.randrange(low, high) for _ in range(length)] for generator in generators]
+
+
+def throughput(
+    engine: Engine,
+    requests: int,
+    prompt_tokens: int,
+    new_tokens: int,
+    rounds: int,
+    decoding: Decoding = GREEDY,
+) -> Figures:
+    """Requests submitted together, timed until the last one ends, prompts included."""
+    decoding = replace(decoding, max_new_tokens=new_tokens)
+    engine.flush("device")
+    engine.generate(
+        random_prompts(engine, requests, prompt_tokens, 10**6), _one_block(engine, decoding)
+    )
+    _reset_peak(engine)
+    before = engine.stats()
+    results: list[Result] = []
+    seconds = 0.0
+    for first_seed in itertools.islice(itertools.count(1000 * requests, requests), rounds):
+        prompts = random_prompts(engine, requests, prompt_tokens, first_seed)
+        started = time.perf_counter()
+        results += engine.generate(prompts, decoding)
+        seconds += time.perf_counter() - started
+    after = engine.stats()
+    tokens = sum(len(result.output_ids) for result in results)
+    passes = after.passes - before.passes
+    return {
+        "requests": requests,
+        "tokens_per_s": tokens / seconds,
+        "tokens_per_pass": tokens / sum(result.denoise_passes for result in results),
+        "first_block_s": statistics.median(result.first_block_ms or 0 for result in results) / 1e3,
+        "pass_ms": statistics.median(ms for result in results for ms in result.denoise_steps_ms),
+        "between_passes_ms": (seconds - after.pass_seconds + before.pass_seconds) / passes * 1e3,
+        "passes_per_round": passes / rounds,
+        "peak_memory_gib": _peak_gib(results),
+    }
+
+
+def first_block(engine: Engine, prompt_tokens: int, rounds: int) -> Figures:
+    """The median time to the first block of a new prompt, and of the same prompt again."""
+    decoding = _one_block(engine, GREEDY)
+    engine.flush("device")
+    times = [
+        [(engine.generate([prompt], decoding)[0].first_block_ms or 0) / 1e3 for _ in range(2)]
+        for prompt in random_prompts(engine, rounds + 1, prompt_tokens, 2 * 10**6)
+    ]
+    cold, cached = map(statistics.median, zip(*times[1:], strict=True))  # the first one warms up
+    return {"prompt_tokens": prompt_tokens, "cold_s": cold, "cached_s": cached}
+
+
+def full_load(engine: Engine, prompt_tokens: int) -> Figures:
+    """As many requests as may run, one of them with a prompt of the whole context."""
+    block_size = engine.limits.block_size
+    decoding = replace(GREEDY, max_new_tokens=2 * block_size)
+    longest = min(engine.limits.context_length, engine.limits.pool_tokens or 0) - 2 * block_size
+    prompts = random_prompts(engine, engine.max_running_requests, prompt_tokens, 3 * 10**6)
+    prompts[-1:] = random_prompts(engine, 1, longest, 4 * 10**6)
+    _reset_peak(engine)
+    started = time.perf_counter()
+    results = engine.generate(prompts, decoding)
+    return {
+        "requests": len(prompts),
+        "longest_prompt": longest,
+        "finished": sum(result.finish_reason == "length" for result in results),
+        "seconds": time.perf_counter() - started,
+        "pool_tokens": engine.limits.pool_tokens,
+        "peak_memory_gib": _peak_gib(results),
+    }
+
+
+def _one_block(engine: Engine, decoding: Decoding) -> Decoding:
+    return replace(decoding, max_new_tokens=engine.limits.block_size)
+
+
+def _reset_peak(engine: Engine) -> None:
+    if engine.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(engine.device)
+
+
+def _peak_gib(results: list[Result]) -> float:
+    return max(result.memory["after_forward"].peak_reserved_mb for result in results) / 1024
