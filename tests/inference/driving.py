@@ -10,7 +10,7 @@ from tests.inference.models.folders import CHECKPOINTS
 BLOCK = 8
 PAGE = 16
 ORDINARY_TOKENS = 272  # the special ones follow
-MOST_STEPS = 20_000  # an engine that needs more is stuck
+MOST_STEPS = 5000  # an engine that needs more is stuck
 
 
 def tiny_engine(model="sdar", **settings):
