@@ -22,6 +22,9 @@ app.add_defaults(
             "socket_connect_timeout": 2,
             "socket_timeout": 5,
             "max_retries": 0,  # for senders, who would hold up a request; consumers keep trying
+            # Messages need no redelivery and no order, and both cost a worker's interpreter time.
+            "ack_emulation": False,
+            "priority_steps": [0],
         },
         "task_default_queue": CONTROL_QUEUE,
         "task_ignore_result": True,

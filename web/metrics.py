@@ -22,6 +22,7 @@ _ENGINE: dict[str, tuple[Kind, str, str]] = {
     "running": ("gauge", "num_running_reqs", "Requests in the batch"),
     "waiting": ("gauge", "num_waiting_reqs", "Requests that an engine holds and has not admitted"),
     "passes": ("counter", "passes", "Forward passes"),
+    "pass_seconds": ("counter", "pass_seconds", "Time spent in forward passes"),
     "denoise_passes": ("counter", "denoise_passes", "Denoising passes, summed over requests"),
     "filled_tokens": ("counter", "filled_tokens", "Masks filled"),
     "blocks": ("counter", "blocks", "Blocks finished"),
@@ -39,7 +40,7 @@ _TOTALS = {
 
 
 class _Families(dict[str, Metric]):
-    def add(self, kind: Kind, name: str, about: str, value: float, **labels: str) -> None:
+    def add(self, kind: Kind, name: str, about: str, value: float, /, **labels: str) -> None:
         family = self.setdefault(name, Metric(PREFIX + name, about, kind))
         family.add_sample(family.name + ("_total" if kind == "counter" else ""), labels, value)
 

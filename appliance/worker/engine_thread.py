@@ -102,9 +102,9 @@ class EngineThread:
         except Exception as error:
             self.error = self._describe(error)
         # The next load sizes its pool from free memory, so ours must be back first.
-        gc.collect()
-        if torch.cuda.is_initialized() and not (self.loaded and self.error):
+        if not (self.loaded and self.error):
             with self._gate.work():
+                _collect_garbage()
                 torch.cuda.empty_cache()
         self.unloaded = True
         doorbell.ring_for_refresh()
@@ -122,7 +122,9 @@ class EngineThread:
         # Downloading needs no turn at the device, and may take an hour.
         open_checkpoint(config, progress=self._report)
         with self._gate.load():
-            return Engine(config, progress=self._report)
+            engine = Engine(config, progress=self._report)
+            _collect_garbage()
+            return engine
 
     def _report(self, progress: LoadProgress) -> None:
         if self._stopping:
@@ -182,6 +184,13 @@ class EngineThread:
         except InvalidInput as error:
             self.ended.append((claim.attempt, error))
             doorbell.ring()
+
+
+def _collect_garbage() -> None:
+    """Then freezes what lives: a later full collection over torch's objects would stall a pass."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 def _request_id(attempt: Attempt) -> str:

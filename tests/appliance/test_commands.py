@@ -23,13 +23,9 @@ def test_bootstrap_does_nothing_the_second_time(stack):
     assert policy["storage_url"].startswith((stack.folder / "data").as_uri())
 
 
-def test_bootstrap_needs_migrations_and_takes_credentials_from_the_environment(stack):
+def test_a_role_refuses_a_database_that_is_not_migrated(stack):
     with scratch_database(stack.env["DATABASE_URL"]) as url:
         assert "migrate" in stack.manage("bootstrap", check=False, DATABASE_URL=url).stderr
-        stack.manage("migrate", DATABASE_URL=url)
-        chosen = {"MASKFALL_ADMIN_PASSWORD": "open sesame", "MASKFALL_API_KEY": "mf-chosen"}
-        report = json.loads(stack.manage("bootstrap", DATABASE_URL=url, **chosen).stdout)
-    assert report == {"first_use": True, "admin_password": "open sesame", "api_key": "mf-chosen"}
 
 
 def test_an_unreachable_database_is_reported_without_its_password(stack, tmp_path):

@@ -15,7 +15,9 @@ def servers():
 
 @pytest.fixture(scope="module")
 def own_stack(servers, tmp_path_factory):
-    with Stack(*(server.url for server in servers), tmp_path_factory.mktemp("own")) as stack:
+    folder = tmp_path_factory.mktemp("own")
+    chosen = {"MASKFALL_ADMIN_PASSWORD": "open sesame", "MASKFALL_API_KEY": "mf-chosen"}
+    with Stack(*(server.url for server in servers), folder, **chosen) as stack:
         yield stack
 
 
@@ -34,6 +36,11 @@ def worker(own_stack, api):
 
 def failing_checks(api):
     return [name for name, passed in api.get("/readyz").json()["checks"].items() if not passed]
+
+
+def test_first_use_takes_its_credentials_from_the_environment(own_stack):
+    with own_stack.console("admin", "open sesame"), own_stack.client("mf-chosen") as client:
+        assert client.model("starter")["policy"] == "default"
 
 
 def test_with_no_worker_it_is_not_ready_and_beat_still_enforces_deadlines(own_stack, api):
