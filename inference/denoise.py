@@ -119,7 +119,7 @@ class Denoiser:
             lanes=lanes,
             current=current,
             before=before,
-            output=generated & (positions < state.end[lanes, None]),
+            generated=generated,
             post=post,
             spent=spent,
             early=~editing & self._spec.stops_early,

@@ -56,7 +56,7 @@ class Choice:
     lanes: Ints
     current: Ints
     before: Ints  # [lanes, block size]
-    output: Flags  # [lanes, block size]: neither prompt nor past the request's end
+    generated: Flags  # [lanes, block size]: not prompt
     post: Flags  # the pass began with no blanks, so it can only edit
     spent: Flags  # no post pass may follow this one
     early: Flags  # a stop id with no blank to its left ends the block
@@ -83,7 +83,7 @@ class Lanes:
         self.passes = column()  # of the current block
         self.post_passes = column()
         self.priority = np.zeros(count, np.int64)
-        self.prompt_length, self.end = column(), column()  # in tokens
+        self.prompt_length = column()  # in tokens
         self.active = np.zeros(count, np.bool_)
         self.stop_ids = np.full((count, 1), NO_STOP, np.int32)
         self.free = list(reversed(range(count)))
@@ -100,7 +100,7 @@ class Lanes:
             self.passes[lane], self.post_passes[lane] = draft.passes, draft.post_passes
         self.encoded[lane], self.paged[lane] = matched_tokens // size, 0
         self.current[lane], self.last[lane] = current, last
-        self.prompt_length[lane], self.end[lane] = request.prompt_length, request.end
+        self.prompt_length[lane] = request.prompt_length
         self.priority[lane], self.active[lane] = request.priority, True
 
         stops = list(request.stop_ids)
@@ -182,7 +182,7 @@ class Lanes:
             final |= choice.post & (after == choice.before).all(1)
         done = final
         if (stops := after[:, :, None] == choice.stop_ids).any():
-            reached = stops.any(2) & choice.output & (blank.cumsum(1) == 0)
+            reached = stops.any(2) & choice.generated & (blank.cumsum(1) == 0)
             stopped = reached.any(1) & (final | choice.early)
             self.active[lanes[stopped]] = False
             done = final | stopped

@@ -151,7 +151,7 @@ def choose_tiling(blocks: int, block_rows: int, kv_heads: int, wide: bool, cores
     splits = min(MOST_SPLITS, max(1, power_of_two((2 - wide) * cores // programs + 1) // 2))
     if wide:
         return Tiling(WIDE_TILE, 64, splits, 8, 3)
-    return Tiling(NARROW_TILE, 32 if splits > 1 else 64, splits, 4, 2)
+    return Tiling(NARROW_TILE, 32 if splits > 1 or block_rows < NARROW_TILE else 64, splits, 4, 2)
 
 
 def attend(q: Tensor, kv: Tensor, layout: Layout, tiling: Tiling) -> Tensor:
