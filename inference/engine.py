@@ -157,6 +157,15 @@ class Engine:
         updates, self._updates = self._updates, []
         return updates
 
+    def draft(self, request_id: str) -> list[int | None] | None:
+        """The output so far of the block that a request is denoising, with None for each mask."""
+        request = self._requests.get(request_id)
+        if request is None or request.lane is None or request.phase is not Phase.DENOISING:
+            return None
+        known = len(request.tokens)
+        block = self._lanes.draft(request.lane).block[known % self._spec.block_size :]
+        return [None if token == BLANK else token for token in block[: request.end - known]]
+
     def stats(self) -> EngineStats:
         running = len(self._scheduler.running)
         return EngineStats(
