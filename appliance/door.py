@@ -16,6 +16,7 @@ from django.utils import timezone
 
 from appliance.errors import NotFound, Unavailable
 from appliance.models import ApiKey, EngineState, Job, ModelConfig
+from appliance.models.key import MAX_PRIORITY
 from appliance.options import public_names, to_decoding
 from appliance.storable import check_storable, pack_uint32
 from inference.checks import check_int, check_number
@@ -25,7 +26,6 @@ from inference.prompts import Limits, prepare
 
 logger = logging.getLogger(__name__)
 
-MAX_PRIORITY = 1000
 MAX_TIMEOUT_SECONDS = 30 * 24 * 3600
 CONSOLE_NAMESPACE = "console"
 REOPEN_SECONDS = 30
@@ -46,6 +46,8 @@ class Submission:
     priority: int = 0
     timeout: float | None = None
     cache_salt: str | None = None
+    sample: int = 0  # its place among the answers to one prompt, which is added to the seed
+    labels: Mapping[str, Any] | None = None  # the caller's own notes, kept with the job
 
     def __post_init__(self) -> None:
         if (self.prompt is None) == (self.messages is None):
@@ -55,6 +57,7 @@ class Submission:
         check_int("priority", self.priority, -MAX_PRIORITY, MAX_PRIORITY)
         check_number("timeout", self.timeout, 0.001, MAX_TIMEOUT_SECONDS)
         check_storable({**self.input(), **self.options, "cache_salt": self.cache_salt})
+        check_storable(self.labels)
 
     def input(self) -> dict[str, Any]:
         names = ("prompt", "messages", "chat_template_kwargs")
@@ -67,7 +70,7 @@ class Door:
     def __init__(self, name: str) -> None:
         model = ModelConfig.objects.select_related("policy").filter(name=name).first()
         if model is None:
-            raise NotFound("model_not_found", f"There is no model named {name!r}.", "model")
+            raise no_such_model(name)
         if not model.enabled:
             raise NotFound("model_disabled", f"The model {name!r} is disabled.", "model")
         engines = model.live_engines()
@@ -83,10 +86,15 @@ class Door:
         self._pool_tokens = min(pools, default=model.policy.device_tokens)
 
     def admit(self, submission: Submission, key: ApiKey | None) -> Job:
+        if key:
+            check_model(key, self.model.name)
+            check_priority(key, submission.priority)
         # The seed is fixed here, so that a job that is run again gives the same text.
         seed = self.model.decoding.get("seed")
         options = {"seed": secrets.randbits(48) if seed is None else seed}
         options |= {name: value for name, value in submission.options.items() if value is not None}
+        if submission.sample:
+            options["seed"] = (options["seed"] + submission.sample) % 2**63
         job = Job(
             key=key,
             model=self.model,
@@ -117,6 +125,22 @@ class Door:
                 raise
             job.prompt_ids, job.prompt_tokens = pack_uint32(ids), len(ids)
         return job
+
+
+def check_model(key: ApiKey, name: str) -> None:
+    """To a key, a model that it may not use does not exist."""
+    if not key.may_use(name):
+        raise no_such_model(name)
+
+
+def no_such_model(name: str) -> NotFound:
+    message = f"There is no model named {name!r}, or this key may not use it."
+    return NotFound("model_not_found", message, "model")
+
+
+def check_priority(key: ApiKey, priority: int) -> None:
+    if priority > key.max_priority and not key.is_admin:
+        raise InvalidInput("priority", f"may be at most {key.max_priority} with this key")
 
 
 def derive_salt(namespace: str, cache_salt: str | None) -> str:

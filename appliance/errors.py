@@ -1,8 +1,10 @@
-"""Refusals that are not about one bad value. Those are `inference.errors.InvalidInput`."""
+"""Refusals, and the codes by which programs tell them apart."""
+
+from inference.errors import InvalidInput, PromptTooLong
 
 
 class Refusal(Exception):
-    """`code` is for programs, the message for people; `field` names the part at fault."""
+    """Not about one bad value, which is `InvalidInput`. `field` names the part at fault."""
 
     def __init__(self, code: str, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -20,3 +22,35 @@ class Conflict(Refusal):
 
 class Unavailable(Refusal):
     """Nothing is wrong with the request, and it may succeed later."""
+
+
+class OverLimit(Refusal):
+    """A key's rate or quota is spent, or the queue is full."""
+
+    def __init__(self, code: str, message: str, retry_after: float) -> None:
+        super().__init__(code, message)
+        self.retry_after = retry_after
+
+
+class UnknownParameter(InvalidInput):
+    pass
+
+
+class MissingParameter(InvalidInput):
+    pass
+
+
+class UnsupportedParameter(InvalidInput):
+    """Part of OpenAI's API, with a value that these models cannot honour."""
+
+
+_CODES: dict[type[InvalidInput], str] = {
+    PromptTooLong: "context_length_exceeded",
+    UnknownParameter: "unknown_parameter",
+    MissingParameter: "missing_parameter",
+    UnsupportedParameter: "unsupported_parameter",
+}
+
+
+def error_code(error: InvalidInput) -> str:
+    return _CODES.get(type(error), "invalid_value")

@@ -15,7 +15,9 @@ def create_key(key: ApiKey, secret: str | None = None) -> str:
 
 
 def find_key(secret: str) -> ApiKey | None:
-    return ApiKey.objects.filter(digest=digest_of(secret), revoked_at=None).first()
+    """None unless the key is active."""
+    key = ApiKey.objects.filter(digest=digest_of(secret)).first()
+    return key if key and key.status() == "active" else None
 
 
 def revoke_keys(keys: QuerySet[ApiKey]) -> int:

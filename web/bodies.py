@@ -1,13 +1,10 @@
-"""Reading JSON bodies strictly: nothing is coerced, and nothing is silently ignored."""
+"""Reading a JSON body, and refusing what could not be stored."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from django.http import HttpRequest
 from ninja.parser import Parser
-from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator
-from pydantic_core import PydanticCustomError
 
 from appliance.storable import MAX_DEPTH, check_storable
 from inference.errors import InvalidInput
@@ -25,19 +22,3 @@ class StrictParser(Parser):
             raise InvalidInput("body", "must be a JSON object")
         check_storable(body)
         return body
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-
-def one_error(reason: str) -> WrapValidator:
-    """For a union, which would otherwise report each of its branches under a made-up field."""
-
-    def validate(value: object, handler: Callable[[object], object]) -> object:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise PydanticCustomError("invalid_value", "{reason}", {"reason": reason}) from None
-
-    return WrapValidator(validate)

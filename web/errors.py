@@ -1,7 +1,7 @@
 """One shape for every error of the API, OpenAI's: {"error": {message, type, param, code}}."""
 
+import math
 from http import HTTPStatus
-from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import NON_FIELD_ERRORS, RequestDataTooBig, ValidationError
@@ -12,15 +12,20 @@ from ninja import NinjaAPI
 from ninja import errors as ninja_errors
 from pydantic import BaseModel
 
-from appliance.errors import Conflict, NotFound, Refusal, Unavailable
-from appliance.outcomes import error_code
+from appliance.errors import Conflict, NotFound, OverLimit, Refusal, Unavailable, error_code
 from appliance.storable import check_storable, clean_text
+from appliance.strict import invalid_input
 from inference.errors import InvalidInput
 
 API_PREFIXES = ("/api/", "/v1/")
 RETRY_AFTER_SECONDS = 5
-_STATUSES: dict[type[Refusal], int] = {NotFound: 404, Conflict: 409, Unavailable: 503}
-_TYPES = {401: "authentication_error", 403: "permission_error"}
+_STATUSES: dict[type[Refusal], int] = {
+    NotFound: 404,
+    Conflict: 409,
+    OverLimit: 429,
+    Unavailable: 503,
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ErrorDetail(BaseModel):
@@ -46,6 +51,14 @@ def error_response(status: int, code: str, message: str, param: str | None = Non
     return response
 
 
+def refusal_response(error: Refusal) -> HttpResponse:
+    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    response = error_response(status, error.code, str(error), error.field)
+    if isinstance(error, OverLimit):
+        response["Retry-After"] = max(1, math.ceil(error.retry_after))
+    return response
+
+
 def install_handlers(api: NinjaAPI) -> None:
     @api.exception_handler(InvalidInput)
     def invalid(request: HttpRequest, error: InvalidInput) -> HttpResponse:
@@ -53,7 +66,7 @@ def install_handlers(api: NinjaAPI) -> None:
 
     @api.exception_handler(Refusal)
     def refused(request: HttpRequest, error: Refusal) -> HttpResponse:
-        return error_response(_STATUSES[type(error)], error.code, str(error), error.field)
+        return refusal_response(error)
 
     @api.exception_handler(ValidationError)
     def invalid_row(request: HttpRequest, error: ValidationError) -> HttpResponse:
@@ -66,7 +79,9 @@ def install_handlers(api: NinjaAPI) -> None:
 
     @api.exception_handler(ninja_errors.ValidationError)
     def malformed(request: HttpRequest, error: ninja_errors.ValidationError) -> HttpResponse:
-        return _schema_error(error.errors[0])
+        source, *path = (problem := error.errors[0])["loc"]
+        # A place in a body begins with "body" and the name of the view's argument.
+        return invalid(request, invalid_input(problem, path[1:] if source == "body" else path))
 
     @api.exception_handler(ninja_errors.HttpError)
     def http_error(request: HttpRequest, error: ninja_errors.HttpError) -> HttpResponse:
@@ -97,18 +112,6 @@ def install_handlers(api: NinjaAPI) -> None:
     @api.exception_handler(InterfaceError)
     def no_database(request: HttpRequest, error: Exception) -> HttpResponse:
         return error_response(503, "database_unavailable", "The database is not answering.")
-
-
-def _schema_error(problem: dict[str, Any]) -> HttpResponse:
-    # A place in a body begins with "body" and the name of the view's argument.
-    source, *path = problem["loc"]
-    steps = path[1:] if source == "body" else path
-    field = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:] or source
-    code, reason = {
-        "extra_forbidden": ("unknown_parameter", "is not a supported field"),
-        "missing": ("missing_parameter", "is required"),
-    }.get(problem["type"], ("invalid_value", problem["msg"]))
-    return error_response(400, code, f"{field}: {reason}", field)
 
 
 def _code(status: int) -> str:

@@ -7,6 +7,7 @@ from django.views.decorators.csrf import csrf_exempt
 
 from web.api.root import api
 from web.metrics import metrics
+from web.openai.root import api as openai
 from web.probes import healthz, readyz
 
 urlpatterns = [
@@ -14,6 +15,7 @@ urlpatterns = [
     path("readyz", readyz),
     path("metrics", metrics),
     path("api/", api.urls),
+    path("v1/", openai.urls),
     # The console would answer a mistyped route of the API with its login page.
     re_path("^(?:api|v1)/", csrf_exempt(lambda request: HttpResponseNotFound())),
     path("", admin.site.urls),

@@ -1,11 +1,15 @@
 import hashlib
 import secrets
 
+from django.contrib.postgres.fields import ArrayField
+from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
+from django.utils import timezone
 
-from appliance.models.fields import plain_name
+from appliance.models.fields import choices, plain_name
 
 PREFIX_LENGTH = 8
+MAX_PRIORITY = 1000
 
 
 def private_namespace() -> str:
@@ -32,6 +36,35 @@ class ApiKey(models.Model):
         validators=[plain_name],
         help_text="Only keys with the same namespace reuse each other's cached prompts.",
     )
+    allowed_models = ArrayField(
+        models.CharField(max_length=200),
+        default=list,
+        blank=True,
+        help_text="Names of the models that it may use, with commas between. Empty: all of them.",
+    )
+    expires_at = models.DateTimeField(null=True, blank=True, help_text="Empty: never.")
+    requests_per_minute = models.PositiveIntegerField(
+        null=True, blank=True, validators=[MinValueValidator(1)], help_text="Empty: no limit."
+    )
+    token_quota = models.PositiveBigIntegerField(
+        null=True,
+        blank=True,
+        help_text="Prompt and answer tokens in each quota period. Empty: no limit.",
+    )
+    quota_period = models.CharField(
+        max_length=8,
+        choices=choices(("day", "month")),
+        default="month",
+        help_text="A calendar day or month, in UTC.",
+    )
+    max_priority = models.SmallIntegerField(
+        "highest priority",
+        default=0,
+        validators=[MinValueValidator(0), MaxValueValidator(MAX_PRIORITY)],
+        help_text="Above 0, its jobs may go ahead of other keys'. Administrators may use any.",
+    )
+    # Each request moves this on by its share of a minute. See `limits.count_request`.
+    rate_clock = models.DateTimeField(null=True, editable=False)
     created_at = models.DateTimeField(auto_now_add=True)
     revoked_at = models.DateTimeField(null=True, editable=False)
 
@@ -41,6 +74,14 @@ class ApiKey(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    def status(self) -> str:
+        if self.revoked_at:
+            return "revoked"
+        return "expired" if self.expires_at and self.expires_at <= timezone.now() else "active"
+
+    def may_use(self, model: str) -> bool:
+        return not self.allowed_models or model in self.allowed_models
 
     def set_secret(self, secret: str | None = None) -> str:
         """Returns the secret, which cannot be had again."""

@@ -8,15 +8,15 @@ from ninja import Query, Router, Schema, Status
 from pydantic import ConfigDict, Field
 
 from appliance import jobs
+from appliance.decoding import DecodingOptions
 from appliance.door import Submission
 from appliance.errors import Conflict
 from appliance.models import ApiKey, Job
 from appliance.options import OPTIONS
 from appliance.outcomes import full_perf_dump
 from appliance.storable import unpack_uint32
-from web.api.decoding import DecodingOptions
+from appliance.strict import Strict, one_error
 from web.auth import KeyedRequest
-from web.bodies import Strict, one_error
 
 router = Router()
 

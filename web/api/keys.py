@@ -7,9 +7,9 @@ from pydantic import Field
 
 from appliance import keys
 from appliance.models import ApiKey
+from appliance.strict import Strict
 from web.api.editing import assign
 from web.auth import KeyedRequest
-from web.bodies import Strict
 
 router = Router()
 

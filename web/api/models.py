@@ -6,14 +6,14 @@ from ninja import Router, Schema, Status
 from pydantic import Field
 
 from appliance import configuration
+from appliance.decoding import DecodingOptions, named
 from appliance.models import CachePolicy, ModelConfig
+from appliance.strict import Strict
 from inference.config import ATTENTIONS, DTYPES, KERNELS, QUANTIZATIONS
 from inference.errors import InvalidInput
-from web.api.decoding import DecodingOptions, named
 from web.api.editing import assign
 from web.api.workers import EngineOut
 from web.auth import KeyedRequest
-from web.bodies import Strict
 
 router = Router()
 

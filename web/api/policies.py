@@ -7,15 +7,15 @@ from ninja import Router, Schema, Status
 from pydantic import Field
 
 from appliance import configuration
+from appliance.decoding import named
 from appliance.models import CachePolicy, EngineState
 from appliance.storage_urls import redact, restore
+from appliance.strict import Strict
 from inference.cache.config import EVICTION_POLICIES, PREFETCH_POLICIES, WRITE_POLICIES
 from inference.errors import InvalidInput
-from web.api.decoding import named
 from web.api.editing import assign
 from web.api.workers import EngineOut
 from web.auth import KeyedRequest
-from web.bodies import Strict
 
 router = Router()
 

@@ -1,9 +1,12 @@
+"""The decoding options as fields of a request body."""
+
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from appliance.options import OPTIONS
+from appliance.strict import Strict, one_error
 from inference.config import ALGORITHMS, FALLBACKS
-from web.bodies import Strict, one_error
 
 
 def named(choices: tuple[str, ...]) -> Any:
@@ -30,3 +33,6 @@ class DecodingOptions(Strict):
     edit_threshold: float | None = Field(None, description="For joint_threshold")
     max_post_steps: int | None = Field(None, description="For joint_threshold")
     sub_block_size: int | None = Field(None, description="For sub_block_threshold")
+
+    def options(self) -> dict[str, Any]:
+        return {name: value for name in OPTIONS if (value := getattr(self, name)) is not None}

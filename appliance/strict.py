@@ -1,0 +1,37 @@
+"""Schemas that coerce nothing and ignore nothing, and their faults as `InvalidInput`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator
+from pydantic_core import PydanticCustomError
+
+from appliance.errors import MissingParameter, UnknownParameter
+from inference.errors import InvalidInput
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+def one_error(reason: str) -> WrapValidator:
+    """For a union, which would otherwise report each of its branches under a made-up field."""
+
+    def validate(value: object, handler: Callable[[object], object]) -> object:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError("invalid_value", "{reason}", {"reason": reason}) from None
+
+    return WrapValidator(validate)
+
+
+def invalid_input(problem: Mapping[str, Any], path: Sequence[str | int]) -> InvalidInput:
+    """One of pydantic's errors, which lies at `path` in a body."""
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    field = "".join(steps).removeprefix(".") or "body"
+    if problem["type"] == "extra_forbidden":
+        return UnknownParameter(field, "is not a supported field")
+    if problem["type"] == "missing":
+        return MissingParameter(field, "is required")
+    return InvalidInput(field, problem["msg"])

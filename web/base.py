@@ -1,0 +1,33 @@
+"""What both APIs share: strict bodies, one shape of error, and documentation served from here."""
+
+from typing import Any
+
+from ninja import NinjaAPI, Swagger
+from ninja.openapi.schema import OpenAPISchema
+
+from web.bodies import StrictParser
+from web.errors import Error, ErrorDetail, install_handlers
+
+
+class Api(NinjaAPI):
+    def __init__(self, **options: Any) -> None:
+        docs = Swagger({"validatorUrl": None})
+        super().__init__(version="1", parser=StrictParser(), docs=docs, **options)
+        install_handlers(self)
+
+    def get_openapi_schema(self, **options: Any) -> OpenAPISchema:
+        """Adds the error that every route may answer with."""
+        schema = super().get_openapi_schema(**options)
+        for model in (Error, ErrorDetail):
+            shape = model.model_json_schema(ref_template="#/components/schemas/{model}")
+            shape.pop("$defs", None)
+            schema["components"]["schemas"][model.__name__] = shape
+        content = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+        for path in schema["paths"].values():
+            for operation in path.values():
+                operation["responses"]["default"] = {"description": "Error", "content": content}
+        return schema
+
+    def get_openapi_operation_id(self, operation: Any) -> str:
+        # The default holds the module's path, which would leak into generated clients.
+        return operation.view_func.__name__

@@ -1,0 +1,9 @@
+"""OpenAI's API under /v1/."""
+
+from web.auth import AnyKey
+from web.base import Api
+from web.openai import batches, files
+
+api = Api(title="Maskfall: OpenAI's routes", urls_namespace="openai", auth=AnyKey())
+api.add_router("/files", files.router, tags=["files"])
+api.add_router("/batches", batches.router, tags=["batches"])
