@@ -1,5 +1,6 @@
 """CUDA graphs of the layers, one for each size of pass. A pass is padded up to the next size."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 
@@ -14,15 +15,17 @@ from kernels.host import PADDING, HostLayout
 from kernels.layout import Layout
 
 MOST_TOKENS = 4096  # a longer pass hides its own launches
+ALWAYS_KEPT = 64  # tokens; up to here the dense products are our own
+NOISE = 1.005
 
 
 def graph_sizes(block_size: int, most_blocks: int) -> list[int]:
-    """In blocks. Steps are 16 tokens at first, then grow so that padding stays near an eighth."""
+    """In blocks. Steps are 8 tokens up to 512, and at most a sixteenth of the size after that."""
     most_blocks = max(1, min(most_blocks, MOST_TOKENS // block_size))
     sizes, tokens = {most_blocks}, 8
     while tokens < most_blocks * block_size:
         sizes.add(-(-tokens // block_size))
-        tokens += max(min(tokens, 16), min(256, (1 << tokens.bit_length()) // 16))
+        tokens += 8 if tokens < 512 else (1 << tokens.bit_length()) // 32
     return sorted(sizes)
 
 
@@ -61,6 +64,16 @@ class _Graph:
         finally:
             self._graph.capture_end()
 
+    def milliseconds(self) -> float:
+        """Of a replay on nothing but padding: all that its size costs, whatever it holds."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._graph.replay()  # the first also uploads the graph
+        start.record()
+        self._graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
     def _forward(self, out: Tensor) -> None:
         self._decoder.kernels.copy(self._inputs, self._pinned)
         hidden = self._decoder.forward(self._device_ids, self._layout, self._attend, self._pool)
@@ -88,14 +101,21 @@ class Graphs:
         idle: HostLayout,
         progress: Callable[[int], None],
     ) -> None:
-        self._sizes = sizes
         tokens = sizes[-1] * decoder.spec.block_size
         self._out = decoder.embedding.new_empty(tokens, decoder.spec.hidden)
-        self._graphs = [_Graph(size, decoder, attention, page_table, pool) for size in sizes]
-        memory = torch.cuda.graph_pool_handle()
+        self._sizes: list[int] = []
+        self._graphs: list[_Graph] = []
+        memory, fastest = torch.cuda.graph_pool_handle(), math.inf
         # The largest first, so that the others fit in the memory that it leaves behind.
-        for done, graph in enumerate(reversed(self._graphs), 1):
+        for done, size in enumerate(reversed(sizes), 1):
+            graph = _Graph(size, decoder, attention, page_table, pool)
             graph.capture(idle, self._out, memory)
+            # cuBLAS is a tenth slower at some sizes than at the next: such a size is left out.
+            milliseconds = graph.milliseconds()
+            if size * decoder.spec.block_size <= ALWAYS_KEPT or milliseconds < fastest * NOISE:
+                self._sizes.insert(0, size)
+                self._graphs.insert(0, graph)
+            fastest = min(fastest, milliseconds)
             progress(done)
 
     def hold(self, batch: Batch) -> bool:

@@ -42,7 +42,7 @@ def choose_attention(name: str, model: Model, kv: Tensor) -> AttentionRoutes:
     from kernels.attention_flashinfer import FlashInferAttention
     from kernels.attention_triton import TritonAttention
 
-    spec, triton = model.decoder.spec, TritonAttention()
+    spec, narrow = model.decoder.spec, TritonAttention(wide=False)
     obstacle = _flashinfer_obstacle(model)
     if name == "flashinfer":
         if obstacle:
@@ -52,9 +52,9 @@ def choose_attention(name: str, model: Model, kv: Tensor) -> AttentionRoutes:
     if name == "auto" and spec.block_size * spec.heads // spec.kv_heads >= FLASHINFER_ROWS:
         if not obstacle:
             flashinfer = FlashInferAttention(spec.heads, model.decoder.dtype, kv)
-            return AttentionRoutes(triton, flashinfer, triton)
+            return AttentionRoutes(narrow, flashinfer, narrow)
         logger.info("Prompts use the Triton attention: FlashInfer %s", obstacle)
-    return AttentionRoutes(triton, triton, triton)
+    return AttentionRoutes(narrow, TritonAttention(wide=True), narrow)
 
 
 def _flashinfer_obstacle(model: Model) -> str | None:

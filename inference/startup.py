@@ -19,9 +19,9 @@ from inference.runner import Runner
 from kernels.linear import FP8
 
 LEAST_PAGE_SIZE = 32
-# By device type. A CPU takes seconds over a pass of a few thousand tokens.
+# The plain kernels take seconds over a longer pass on a CPU, and gigabytes for its attention.
+TUNED_PASS_TOKENS, PLAIN_PASS_TOKENS = 8192, 2048
 MAX_RUNNING_REQUESTS = {"cuda": 256, "cpu": 32}
-MAX_PASS_TOKENS = {"cuda": 8192, "cpu": 2048}
 CPU_POOL_TOKENS = 65536
 CPU_POOL_SHARE = 0.25  # of the free memory, at most
 
@@ -41,7 +41,9 @@ def start(config: EngineConfig, model: Model, progress: Progress | None) -> Setu
     decoder, spec = model.decoder, model.decoder.spec
     device, page_size = decoder.device, _page_size(config, spec.block_size)
     running = config.max_running_requests or MAX_RUNNING_REQUESTS[device.type]
-    pass_tokens = config.max_pass_tokens or MAX_PASS_TOKENS[device.type]
+    pass_tokens = config.max_pass_tokens or (
+        TUNED_PASS_TOKENS if model.tuned else PLAIN_PASS_TOKENS
+    )
     page_shape = spec.layers, 2, spec.kv_heads, page_size, spec.head_dim
     kv_dtype = FP8 if config.kv_dtype == "fp8" else decoder.dtype
     page = torch.empty(1, *page_shape, dtype=kv_dtype, device=device)

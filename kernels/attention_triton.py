@@ -151,7 +151,10 @@ def choose_tiling(blocks: int, block_rows: int, kv_heads: int, wide: bool, cores
     splits = min(MOST_SPLITS, max(1, power_of_two((2 - wide) * cores // programs + 1) // 2))
     if wide:
         return Tiling(WIDE_TILE, 64, splits, 8, 3)
-    return Tiling(NARROW_TILE, 32 if splits > 1 or block_rows < NARROW_TILE else 64, splits, 4, 2)
+    if splits == 1 and block_rows <= NARROW_TILE // 4:
+        # Nearly all reading: half a tile, and long steps through the keys.
+        return Tiling(NARROW_TILE // 2, 128, 1, 4, 2 if programs <= 2 * cores else 1)
+    return Tiling(NARROW_TILE, 32 if splits > 1 else 64, splits, 4, 2)
 
 
 def attend(q: Tensor, kv: Tensor, layout: Layout, tiling: Tiling) -> Tensor:
@@ -224,9 +227,12 @@ class _Planned:
         return attend(q, kv, self.layout, tiling)
 
 
+@dataclass(frozen=True)
 class TritonAttention:
+    wide: bool
+
     def plan(self, layout: Layout, host: HostLayout) -> Attend:
-        return _Planned(layout, wide=len(host.lanes) > 2 * len(set(host.lanes.tolist())))
+        return _Planned(layout, self.wide)
 
     def replayable(self, layout: Layout) -> Replayable:
-        return _Planned(layout, wide=False)
+        return _Planned(layout, self.wide)

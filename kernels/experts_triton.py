@@ -24,14 +24,15 @@ class Tiling(NamedTuple):
     depth_bytes: int  # of a row, in one step of the sum
     warps: int
     stages: int
+    widths: int = 1  # of a tile: `tokens`, half as many, and so on
 
 
 # By the mean length of a queue, up to: the tilings of (gate and up, down). Tuned on an H100.
 TILINGS = (
     (6, Tiling(16, 64, 256, 4, 3), Tiling(16, 128, 128, 4, 3)),
-    (20, Tiling(32, 64, 128, 4, 5), Tiling(32, 256, 128, 4, 3)),
-    (96, Tiling(64, 64, 128, 4, 3), Tiling(64, 128, 128, 8, 3)),
-    (float("inf"), Tiling(128, 128, 128, 8, 4), Tiling(128, 128, 128, 4, 3)),
+    (20, Tiling(64, 64, 128, 4, 3, 3), Tiling(64, 128, 128, 8, 3, 3)),
+    (96, Tiling(128, 64, 128, 4, 3, 3), Tiling(64, 128, 128, 4, 3, 3)),
+    (float("inf"), Tiling(128, 64, 128, 4, 3, 3), Tiling(128, 128, 128, 4, 3, 3)),
 )
 
 
@@ -51,6 +52,7 @@ def _product(
     PARTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    WIDTHS: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -69,9 +71,57 @@ def _product(
     expert = EXPERTS - 1 - tl.sum(passed.to(tl.int32))
     if expert < 0:
         return
-    place = (tile - tl.sum(tl.where(passed, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    queued = place < tl.minimum(tl.load(lengths + expert), tokens)
-    entry = tl.load(entries + expert * tokens + place, queued, 0).to(tl.int64)
+    first = (tile - tl.sum(tl.where(passed, tiles, 0))) * BLOCK_M
+    waiting = tl.minimum(tl.load(lengths + expert), tokens) - first
+    queue = entries + expert * tokens + first
+
+    # Queues are uneven and a last tile is seldom full, so it takes the least width that holds it.
+    for halvings in tl.static_range(WIDTHS):
+        fits = (waiting <= BLOCK_M >> halvings) | (halvings == 0)
+        if fits & ((waiting > BLOCK_M >> (halvings + 1)) | (halvings == WIDTHS - 1)):
+            _tile(
+                x,
+                x_scales,
+                w,
+                w_scales,
+                out,
+                weights,
+                queue,
+                waiting,
+                expert,
+                strip,
+                GATED,
+                PARTS,
+                OUTPUTS,
+                DEPTH,
+                BLOCK_M >> halvings,
+                BLOCK_N,
+                BLOCK_K,
+            )
+
+
+@triton.jit
+def _tile(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    out: tl.tensor,
+    weights: tl.tensor,
+    queue: tl.tensor,
+    waiting: tl.tensor,
+    expert: tl.tensor,
+    strip: tl.tensor,
+    GATED: tl.constexpr,
+    PARTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    queued = tl.arange(0, BLOCK_M) < waiting
+    entry = tl.load(queue + tl.arange(0, BLOCK_M), queued, 0).to(tl.int64)
     source = entry // PARTS if GATED else entry
 
     output = strip * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -123,6 +173,7 @@ def product(x: Tensor, w: Weight, queues: Queues, gated: bool, tiling: Tiling) -
         PARTS=parts,
         OUTPUTS=outputs,
         DEPTH=depth,
+        WIDTHS=tiling.widths,
         BLOCK_E=power_of_two(count),
         BLOCK_M=tiling.tokens,
         BLOCK_N=strip,

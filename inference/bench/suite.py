@@ -81,7 +81,7 @@ def _on_one_engine(engine: Engine, chosen: Collection[str], sizes: Sizes) -> Ite
         ]
         yield "modes", rows
     if "first_block" in chosen:
-        yield "first_block", [workloads.first_block(engine, sizes.long_prompt_tokens, 3)]
+        yield "first_block", [workloads.first_block(engine, sizes.long_prompt_tokens, 9)]
     if "full_load" in chosen:
         yield "full_load", [workloads.full_load(engine, sizes.prompt_tokens)]
     if "profile" in chosen:

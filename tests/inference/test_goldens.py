@@ -69,12 +69,14 @@ def test_every_case_matches_with_prompts_in_small_chunks(make_engine, family, si
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [True, False])
 @pytest.mark.parametrize(("family", "size", "cases"), GROUPS)
-def test_every_case_matches_on_the_tuned_kernels_in_graphs(make_engine, family, size, cases):
+def test_every_case_matches_on_the_tuned_kernels(make_engine, family, size, cases, graphs):
     engine = make_engine(
         family,
         device="cuda",
         kernels="tuned",
+        cuda_graphs=graphs,
         block_size=size,
         max_running_requests=8,
         max_pass_tokens=256,

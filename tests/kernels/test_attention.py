@@ -63,7 +63,12 @@ def test_every_tiling_agrees_with_plain_attention(runs, shape, tiling):
 )
 def test_the_triton_kernel_agrees_with_plain_attention(runs, shape, kv_dtype):
     q, kv, layout, host, expected = case(runs, *shape, kv_dtype=kv_dtype)
-    assert error(TritonAttention().plan(layout, host)(q, kv), expected) < TOLERANCE
+    assert (
+        error(
+            TritonAttention(wide=runs in (MIXED, LONG_PROMPT)).plan(layout, host)(q, kv), expected
+        )
+        < TOLERANCE
+    )
 
 
 @pytest.mark.gpu
