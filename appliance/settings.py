@@ -6,6 +6,7 @@ import socket
 from django.utils.functional import SimpleLazyObject
 
 from appliance import environment
+from appliance.console_settings import *  # noqa: F403
 from appliance.launcher.data import default_data_dir
 
 DATA_DIR = default_data_dir()
@@ -26,6 +27,11 @@ DRAIN_SECONDS = environment.number("MASKFALL_DRAIN_SECONDS", 10)
 # An engine that spends this long on one pass has hung.
 STALL_SECONDS = environment.number("MASKFALL_STALL_SECONDS", 300, least=1)
 MAX_ATTEMPTS = int(environment.number("MASKFALL_MAX_ATTEMPTS", 4, least=1))
+# For this long only the worker that holds a job's prefix may claim it. 0 ignores prefixes.
+HEAD_START_SECONDS = environment.number("MASKFALL_HEAD_START_SECONDS", 0.5)
+# After a job ends: until its prompt and answer are erased, and until it is deleted.
+KEEP_TEXT_DAYS = environment.optional_number("MASKFALL_KEEP_TEXT_DAYS", least=0.001)
+KEEP_JOBS_DAYS = environment.optional_number("MASKFALL_KEEP_JOBS_DAYS", least=0.001)
 
 INSTALLED_APPS = [
     "web",
@@ -37,6 +43,7 @@ INSTALLED_APPS = [
     "django.contrib.postgres",
     "django.contrib.sessions",
     "django.contrib.staticfiles",
+    "axes",
     "ninja",
     "appliance",
 ]
@@ -49,6 +56,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "axes.middleware.AxesMiddleware",
 ]
 TEMPLATES = [
     {
@@ -78,15 +86,6 @@ DATA_UPLOAD_MAX_MEMORY_SIZE = 8 * 2**20
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 TIME_ZONE = "UTC"
 USE_I18N = False
-
-UNFOLD = {
-    "SITE_TITLE": "Maskfall",
-    "SITE_HEADER": "Maskfall",
-    "SITE_ICON": f"{STATIC_URL}console/icon.svg",
-    "SITE_FAVICONS": [{"rel": "icon", "href": f"{STATIC_URL}console/icon.svg"}],
-    "SITE_URL": None,
-    "SIDEBAR": {"navigation": "web.console.navigation.sidebar"},
-}
 
 LOGGING = {
     "version": 1,

@@ -1,10 +1,16 @@
-"""Django finds this module by name. Importing each page of the console registers it."""
+"""Django finds this module by name. Importing each module of the console registers its pages."""
+
+from importlib import import_module
+from pkgutil import iter_modules
 
 from django.contrib import admin
 
-from web.console import jobs, keys, models, people, policies, workers
+from web import console
+from web.console import pages
 
-__all__ = ["jobs", "keys", "models", "people", "policies", "workers"]
+for module in iter_modules(console.__path__):
+    import_module(f"{console.__name__}.{module.name}")
 
+admin.site.extra_urls = lambda: pages.routes  # type: ignore[attr-defined]
 admin.site.index_title = "Overview"
 admin.site.index_template = "console/overview.html"

@@ -16,6 +16,7 @@ from unfold.paginator import InfinitePaginator
 from appliance import jobs
 from appliance.models import Job
 from appliance.outcomes import full_perf_dump
+from web.console import navigation
 from web.console.job_form import JobForm
 from web.console.parts import badge, table
 
@@ -143,3 +144,6 @@ def _facts(job: Job) -> SafeString:
 def _listed(amounts: dict[str, float]) -> str:
     parts = [f"{name.replace('_', ' ')} {value:,.0f}" for name, value in amounts.items() if value]
     return ", ".join(parts) or "none"
+
+
+navigation.add_list("Work", 10, "Jobs", icon="list_alt", model=Job)

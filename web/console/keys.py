@@ -8,6 +8,7 @@ from unfold.admin import ModelAdmin
 
 from appliance import keys
 from appliance.models import ApiKey
+from web.console import navigation
 from web.console.parts import badge
 
 
@@ -46,3 +47,6 @@ class ApiKeyAdmin(ModelAdmin):
 
     def has_delete_permission(self, request: HttpRequest, obj: ApiKey | None = None) -> bool:
         return False  # its jobs name it
+
+
+navigation.add_list("Access", 10, "API keys", icon="key", model=ApiKey)

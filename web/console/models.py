@@ -7,6 +7,7 @@ from unfold.widgets import UnfoldAdminTextareaWidget, UnfoldAdminTextInputWidget
 
 from appliance import configuration
 from appliance.models import CachePolicy, ModelConfig
+from web.console import navigation
 from web.console.flushing import FlushActions
 from web.console.parts import badge, engine_news, engine_table, link
 
@@ -60,3 +61,6 @@ class ModelConfigAdmin(FlushActions):
 
     def delete_model(self, request: HttpRequest, obj: ModelConfig) -> None:
         configuration.delete_model(obj)
+
+
+navigation.add_list("Serving", 10, "Models", icon="deployed_code", model=ModelConfig)

@@ -1,37 +1,54 @@
-from typing import Any
+"""The sidebar. Each page's module adds its own entry."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 from django.http import HttpRequest
 from django.urls import reverse
 
-# Section -> (title, icon, app, model) of each list page
-_PAGES = {
-    "Serving": (
-        ("Jobs", "list_alt", "appliance", "job"),
-        ("Models", "deployed_code", "appliance", "modelconfig"),
-        ("Cache policies", "layers", "appliance", "cachepolicy"),
-        ("Workers", "memory", "appliance", "worker"),
-    ),
-    "Access": (
-        ("API keys", "key", "appliance", "apikey"),
-        ("People", "person", "auth", "user"),
-        ("Groups", "group", "auth", "group"),
-    ),
-}
+Section = Literal["", "Work", "Serving", "Access"]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    section: Section
+    order: int
+    title: str
+    icon: str
+    url_name: str
+    permission: str
+
+
+_entries: list[_Entry] = []
+
+
+def add(
+    section: Section, order: int, title: str, *, icon: str, url_name: str, permission: str
+) -> None:
+    """`icon` names a Material Symbol."""
+    _entries.append(_Entry(section, order, title, icon, url_name, permission))
+
+
+def add_list(section: Section, order: int, title: str, *, icon: str, model: Any) -> None:
+    app, name = model._meta.app_label, model._meta.model_name
+    url_name = f"admin:{app}_{name}_changelist"
+    add(section, order, title, icon=icon, url_name=url_name, permission=f"{app}.view_{name}")
 
 
 def sidebar(request: HttpRequest) -> list[dict[str, Any]]:
-    top: list[dict[str, Any]] = [
-        {"title": "Overview", "icon": "dashboard", "link": reverse("admin:index")},
-        {"title": "API reference", "icon": "api", "link": reverse("api:openapi-view")},
+    allowed = [entry for entry in _entries if request.user.has_perm(entry.permission)]
+    links = {entry: reverse(entry.url_name) for entry in sorted(allowed, key=lambda e: e.order)}
+    above = (link for link in links.values() if link != "/" and request.path.startswith(link))
+    current = max(above, key=len, default=request.path)
+    return [
+        {
+            "title": section,
+            "separator": bool(section),
+            "items": [
+                {"title": entry.title, "icon": entry.icon, "link": link, "active": link == current}
+                for entry, link in links.items()
+                if entry.section == section
+            ],
+        }
+        for section in get_args(Section)
     ]
-    top[0]["active"] = request.path == top[0]["link"]
-    sections: list[dict[str, Any]] = [{"items": top}]
-    for section, pages in _PAGES.items():
-        items = [
-            {"title": title, "icon": icon, "link": reverse(f"admin:{app}_{model}_changelist")}
-            for title, icon, app, model in pages
-            if request.user.has_perm(f"{app}.view_{model}")
-        ]
-        if items:
-            sections.append({"title": section, "separator": True, "items": items})
-    return sections

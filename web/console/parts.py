@@ -1,40 +1,85 @@
 """Pieces that several pages show."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from django.template.loader import render_to_string
 from django.urls import reverse
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from appliance.models import EngineState
 
 _COLOURS = {
-    "success": ("ready", "succeeded", "active"),
-    "info": ("loading", "running"),
-    "warning": ("draining", "waiting", "queued"),
-    "danger": ("failed", "lost"),
+    "success": ("ready", "succeeded", "active", "completed", "applied", "fits"),
+    "info": ("loading", "running", "validating", "in_progress", "finalizing"),
+    "warning": (
+        "draining",
+        "drained",
+        "waiting",
+        "queued",
+        "cancelling",
+        "paused",
+        "tight",
+        "locked",
+    ),
+    "danger": ("failed", "lost", "expired", "too large", "unhealthy"),
 }
 
 
 def badge(state: str) -> SafeString:
     colour = next((colour for colour, states in _COLOURS.items() if state in states), None)
-    return render_to_string("unfold/helpers/label.html", {"text": state, "variant": colour})
+    context = {"text": state.replace("_", " "), "variant": colour}
+    return render_to_string("unfold/helpers/label.html", context)
 
 
 def link(row: Any, text: object = None) -> SafeString:
-    url = reverse(f"admin:{row._meta.app_label}_{row._meta.model_name}_change", args=[row.pk])
-    return format_html('<a class="text-link" href="{}">{}</a>', url, text or row)
+    return format_html('<a class="console-link" href="{}">{}</a>', url_of(row), text or row)
+
+
+def url_of(row: Any) -> str:
+    return reverse(f"admin:{row._meta.app_label}_{row._meta.model_name}_change", args=[row.pk])
 
 
 def table(headers: Iterable[str], rows: Iterable[Iterable[object]], *, empty: str) -> SafeString:
-    # As text, since the template takes a 0 for a missing cell.
-    cells = [[format_html("{}", cell) for cell in row] for row in rows]
-    if not cells:
-        return format_html('<p class="text-subtle">{}</p>', empty)
-    context = {"table": {"headers": list(headers), "rows": cells}}
-    return render_to_string("unfold/components/table.html", context)
+    if not (cells := [list(row) for row in rows]):
+        return format_html('<p class="console-blank">{}</p>', empty)
+    return render_to_string("console/parts/table.html", {"headers": list(headers), "rows": cells})
+
+
+def facts(named: Mapping[str, object]) -> SafeString:
+    """Names beside their values. A value of None is left out."""
+    pairs = ((name, value) for name, value in named.items() if value is not None)
+    items = format_html_join("", "<dt>{}</dt><dd>{}</dd>", pairs)
+    return format_html('<dl class="console-card console-facts">{}</dl>', items)
+
+
+def stat(label: str, value: object, note: object = "") -> SafeString:
+    """One large figure, for a row of class `console-stats`."""
+    return format_html(
+        '<p class="console-card console-stat">{}<strong>{}</strong>'
+        '<span class="console-note">{}</span></p>',
+        label,
+        value,
+        note,
+    )
+
+
+def meter(done: float, total: float, text: str) -> SafeString:
+    return format_html(
+        '<span class="console-meter"><progress value="{}" max="{}" aria-label="{text}"></progress>'
+        '<span class="console-note">{text}</span></span>',
+        done,
+        total or 1,
+        text=text,
+    )
+
+
+def empty_state(
+    heading: str, text: str = "", *, icon: str = "", action: str = "", url: str = ""
+) -> SafeString:
+    context = {"heading": heading, "text": text, "icon": icon, "action": action, "url": url}
+    return render_to_string("console/parts/empty.html", context)
 
 
 def engine_table(engines: Iterable[EngineState]) -> SafeString:

@@ -5,6 +5,7 @@ from django.http import HttpRequest
 from unfold.admin import ModelAdmin
 
 from appliance.models import Worker
+from web.console import navigation
 from web.console.parts import badge, engine_table
 
 
@@ -45,3 +46,6 @@ class WorkerAdmin(ModelAdmin):
 
     def has_delete_permission(self, request: HttpRequest, obj: Worker | None = None) -> bool:
         return super().has_delete_permission(request, obj) and not (obj and obj.is_live())
+
+
+navigation.add_list("Serving", 20, "Workers", icon="memory", model=Worker)

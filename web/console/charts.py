@@ -1,0 +1,41 @@
+"""Charts, which static/console/charts.js draws with the Chart.js that Unfold ships."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from django.template.loader import render_to_string
+from django.utils.safestring import SafeString
+
+
+def chart(
+    name: str,
+    title: str,
+    labels: Sequence[str],
+    series: Mapping[str, Sequence[float | None]],
+    *,
+    kind: Literal["line", "bar"] = "line",
+    unit: str = "",
+    stacked: bool = False,
+    note: str = "",
+    empty: str = "Nothing in this period.",
+) -> SafeString:
+    """`name` is unique on its page. None is a gap. Units: `%` is 0 to 100, `B` is bytes."""
+    drawn = {label: values for label, values in series.items() if set(values) - {None}}
+    spec = {
+        "kind": kind,
+        "unit": unit,
+        "stacked": stacked,
+        "labels": list(labels),
+        # A series keeps its colour when one before it has nothing to draw.
+        "series": [
+            {"label": label, "values": list(drawn[label]), "colour": colour}
+            for colour, label in enumerate(series)
+            if label in drawn
+        ],
+        "legend": len(series) > 1,
+    }
+    context = {"name": name, "title": title, "note": note, "empty": empty}
+    return render_to_string(
+        "console/parts/chart.html", context | {"spec": json.dumps(spec) if drawn else None}
+    )

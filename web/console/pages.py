@@ -1,0 +1,42 @@
+"""Pages of the console that are not a model's list or form."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from django.contrib import admin
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest
+from django.http.response import HttpResponseBase
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path
+
+View = Callable[..., HttpResponseBase]
+
+routes: list[URLPattern] = []
+
+
+def page(route: str, *, name: str, permission: str) -> Callable[[View], View]:
+    """Serves a view as `admin:<name>`, behind the login, a CSRF check and a permission."""
+
+    def register(view: View) -> View:
+        @wraps(view)
+        def guarded(request: HttpRequest, **arguments: Any) -> Any:
+            require(request, permission)
+            return view(request, **arguments)
+
+        routes.append(path(route, admin.site.admin_view(guarded), name=name))
+        return view
+
+    return register
+
+
+def require(request: HttpRequest, permission: str) -> None:
+    if not request.user.has_perm(permission):
+        raise PermissionDenied
+
+
+def render(request: HttpRequest, template: str, *, title: str, **context: Any) -> TemplateResponse:
+    """With `opts`, and `original` for one row, the heading links back to that model's list."""
+    context = admin.site.each_context(request) | {"title": title} | context
+    return TemplateResponse(request, template, context)

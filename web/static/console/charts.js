@@ -1,0 +1,96 @@
+// Draws each figure that web/console/charts.py wrote, again when its data or the theme changes.
+(() => {
+  const COLOURS = ["#9333ea", "#0ea5e9", "#f59e0b", "#10b981", "#f43f5e", "#64748b", "#a3a31a"];
+  const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+  function amount(value, unit) {
+    if (unit === "B") {
+      const power = Math.min(4, Math.floor(Math.log2(Math.max(value, 1)) / 10));
+      return `${+(value / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+    }
+    return compact.format(value) + (unit && unit !== "%" ? ` ${unit}` : unit);
+  }
+
+  function dataset({ label, values, colour }, spec) {
+    const solid = COLOURS[colour % COLOURS.length];
+    const isBar = spec.kind === "bar";
+    const alone = (i) => values[i - 1] == null && values[i + 1] == null;
+    return {
+      label,
+      data: values,
+      borderColor: solid,
+      backgroundColor: isBar ? solid : `${solid}26`,
+      pointBackgroundColor: solid,
+      borderWidth: isBar ? 0 : 2,
+      borderRadius: 2,
+      maxBarThickness: 36,
+      fill: spec.stacked ? "stack" : spec.series.length === 1,
+      pointRadius: values.map((_, i) => (alone(i) || values.length < 16 ? 2.5 : 0)),
+      cubicInterpolationMode: "monotone",
+    };
+  }
+
+  function options(spec, style) {
+    const ticks = { color: style.getPropertyValue("--console-subtle") };
+    return {
+      animation: false,
+      maintainAspectRatio: false,
+      interaction: { mode: "index", intersect: false },
+      plugins: {
+        legend: {
+          display: spec.legend,
+          position: "bottom",
+          labels: { ...ticks, usePointStyle: true, boxWidth: 7, boxHeight: 7 },
+        },
+        tooltip: {
+          callbacks: { label: (at) => ` ${at.dataset.label}: ${amount(at.raw, spec.unit)}` },
+          filter: (at) => at.raw !== null,
+        },
+      },
+      scales: {
+        x: {
+          stacked: spec.stacked,
+          grid: { display: false },
+          ticks:
+            spec.labels.length > 12
+              ? { ...ticks, maxRotation: 0, maxTicksLimit: 6, autoSkipPadding: 16 }
+              : ticks,
+        },
+        y: {
+          stacked: spec.stacked,
+          beginAtZero: true,
+          max: spec.unit === "%" ? 100 : undefined,
+          border: { display: false },
+          grid: { color: style.getPropertyValue("--console-border") },
+          ticks: { ...ticks, maxTicksLimit: 5, callback: (value) => amount(value, spec.unit) },
+        },
+      },
+    };
+  }
+
+  function draw() {
+    Chart.defaults.font.family = getComputedStyle(document.body).fontFamily;
+    for (const chart of Object.values(Chart.instances)) {
+      if (!chart.canvas.isConnected) chart.destroy();
+    }
+    for (const figure of document.querySelectorAll("[data-chart]")) {
+      const spec = JSON.parse(figure.dataset.chart);
+      const canvas = figure.querySelector("canvas");
+      const chart = Chart.getChart(canvas) ?? new Chart(canvas, { type: spec.kind });
+      const hidden = chart.data.datasets.filter((_, i) => !chart.isDatasetVisible(i));
+      chart.data.labels = spec.labels;
+      chart.data.datasets = spec.series.map((series) => ({
+        ...dataset(series, spec),
+        hidden: hidden.some(({ label }) => label === series.label),
+      }));
+      chart.options = options(spec, getComputedStyle(figure));
+      chart.update();
+    }
+  }
+
+  addEventListener("load", () => {
+    draw();
+    document.addEventListener("htmx:afterSwap", draw);
+    new MutationObserver(draw).observe(document.documentElement, { attributeFilter: ["class"] });
+  });
+})();
