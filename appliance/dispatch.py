@@ -1,8 +1,7 @@
 """Celery messages to workers. Postgres holds the truth, so a lost message only causes a delay."""
 
 import logging
-import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from django.db import transaction
 from kombu.exceptions import OperationalError
@@ -17,18 +16,15 @@ logger = logging.getLogger(__name__)
 EXPIRES_SECONDS = 60
 
 
-def dispatch(model_id: int, engines: Sequence[EngineState]) -> None:
-    """Tells the least busy of a model's ready engines that a job is waiting."""
-    if engines:
-        # Loads are a heartbeat old. The random part stops a burst from landing on one worker.
-        engine = min(engines, key=lambda e: e.jobs / e.capacity + random.random())
-        _send(DISPATCH, [engine.worker.name], model_id)
+def dispatch(engine: EngineState) -> None:
+    """Tells one engine that a job is waiting."""
+    _send(DISPATCH, [engine.worker.name], engine.model_id)
 
 
 def dispatch_to_all(model_ids: Iterable[int]) -> None:
     """For many jobs at once: tells every ready engine of these models."""
     for engine in EngineState.objects.ready().filter(model__in=model_ids).select_related("worker"):
-        _send(DISPATCH, [engine.worker.name], engine.model_id)
+        dispatch(engine)
 
 
 def refresh(workers: Iterable[str] | None = None) -> None:

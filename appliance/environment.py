@@ -21,6 +21,10 @@ def number(name: str, default: float, *, least: float = 0) -> float:
     raise ImproperlyConfigured(f"{name} must be a number of at least {least}, not {text!r}")
 
 
+def optional_number(name: str, *, least: float) -> float | None:
+    return number(name, least, least=least) if os.environ.get(name) else None
+
+
 def names(name: str, default: list[str]) -> list[str]:
     return [part.strip() for part in os.environ.get(name, "").split(",") if part.strip()] or default
 

@@ -11,14 +11,16 @@ import json
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from django.conf import settings
 from django.db import connection
-from django.db.models import QuerySet
+from django.db.models import Field, QuerySet
+from django.db.models.expressions import DatabaseDefault
 from django.db.models.functions import Now
 
-from appliance import dispatch
+from appliance import affinity, dispatch
 from appliance.door import Door, Submission
 from appliance.models import ApiKey, Job
 from appliance.models.job import UNFINISHED
@@ -44,6 +46,7 @@ class Claim:
     input: dict[str, Any]
     options: dict[str, Any]
     salt: str
+    feed: int
     timeout: float | None
     waited_ms: float
 
@@ -51,9 +54,58 @@ class Claim:
 def submit_job(model: str, submission: Submission, key: ApiKey | None) -> Job:
     door = Door(model)
     job = door.admit(submission, key)
-    job.save()
-    dispatch.dispatch(door.model.pk, door.ready_engines)
+    enqueue_jobs(door, [job])
     return job
+
+
+def enqueue_jobs(door: Door, jobs: Sequence[Job]) -> None:
+    """Saves, all or none, jobs that this door has admitted, and wakes the workers for them."""
+    engines = [engine for engine in door.ready_engines if not engine.worker.drain_requested]
+    chosen = {affinity.route(job, engines) for job in jobs} if engines else set()
+    Job.objects.bulk_create(jobs)
+    # A message takes interpreter time from an engine, and is wasted on a queue that is moving.
+    no_choice = len(engines) == 1 or all(engine.jobs >= engine.capacity for engine in engines)
+    if chosen and not (no_choice and _follows_another(jobs[0])):
+        for engine in chosen:
+            dispatch.dispatch(engine)
+
+
+_JUST_AHEAD = """
+SELECT created_at > now() - interval '1 s' FROM appliance_job
+WHERE status = 'queued' AND model_id = %(model)s AND priority = %(priority)s AND id < %(id)s
+ORDER BY id DESC LIMIT 1
+"""
+
+
+def _follows_another(job: Job) -> bool:
+    """Then whoever claims that one will find this one, since a worker looks again after a claim."""
+    if connection.in_atomic_block:
+        return False  # it might look before this one is committed
+    return _run(_JUST_AHEAD, model=job.model_id, priority=job.priority, id=job.pk) == [(True,)]
+
+
+_GIVEN = [
+    field
+    for field in Job._meta.concrete_fields
+    if field.name
+    in (
+        *("key", "model", "model_name", "model_version", "input", "prompt_ids", "prompt_tokens"),
+        *("options", "salt", "priority", "deadline", "labels", "batch", "line", "custom_id"),
+    )
+]
+
+
+def insert_jobs(jobs: Sequence[Job]) -> None:
+    """For a batch: queues admitted jobs in this order, by COPY. Sets no ids and wakes nobody."""
+    sql = f"COPY appliance_job ({', '.join(f.attname for f in _GIVEN)}) FROM STDIN"
+    with connection.cursor() as cursor, connection.wrap_database_errors, cursor.copy(sql) as copy:
+        for job in jobs:
+            copy.write_row([_stored(field, getattr(job, field.attname)) for field in _GIVEN])
+
+
+def _stored(field: "Field[Any, Any]", value: object) -> object:
+    unset = isinstance(value, DatabaseDefault)
+    return field.db_default if unset else field.get_db_prep_save(value, connection)
 
 
 def cancel_jobs(jobs: QuerySet[Job]) -> int:
@@ -72,6 +124,8 @@ WITH head AS MATERIALIZED (
     SELECT id, priority, lost_attempts >= %(suspect_after)s AS suspect FROM appliance_job
     WHERE status = 'queued' AND model_id = %(model)s AND priority > %(above)s
         AND (SELECT version FROM appliance_modelconfig WHERE id = %(model)s) = %(version)s
+        AND NOT EXISTS (SELECT FROM appliance_worker WHERE name = %(worker)s AND drain_requested)
+        AND (preferred_worker IN ('', %(worker)s) OR created_at < now() - %(head_start)s)
     ORDER BY priority DESC, id LIMIT %(count)s FOR NO KEY UPDATE SKIP LOCKED
 ), line AS (
     SELECT id, suspect, row_number() OVER ahead AS place, bool_or(suspect) OVER ahead AS blocked
@@ -84,7 +138,7 @@ FROM line WHERE job.id = line.id AND (NOT blocked OR (place = 1 AND %(idle)s))
 RETURNING job.id, attempt, priority, suspect,
     CASE WHEN model_version = %(version)s THEN prompt_ids END,
     CASE WHEN model_version <> %(version)s OR prompt_ids IS NULL THEN input END,
-    options, salt,
+    options, salt, feed,
     extract(epoch FROM deadline - now())::float8,
     extract(epoch FROM now() - created_at)::float8 * 1000
 """
@@ -106,6 +160,7 @@ def claim_jobs(
         idle=idle,
         above=LOWEST_PRIORITY if above is None else above,
         lease=lease(),
+        head_start=timedelta(seconds=settings.HEAD_START_SECONDS),
         suspect_after=SUSPECT_AFTER,
     )
     claims = [
@@ -144,7 +199,9 @@ def renew_leases(attempts: Collection[Attempt]) -> set[Attempt]:
 
 
 # A cancelled job keeps its status, and takes its partial answer once: the lease marks the wait.
+# The key is charged in the same statement, so once. Ordering those rows prevents a deadlock.
 _FINISH = """
+WITH done AS (
 UPDATE appliance_job job
 SET status = CASE job.status WHEN 'running' THEN o.status ELSE job.status END,
     finish_reason = CASE job.status WHEN 'running' THEN o.finish_reason ELSE job.finish_reason END,
@@ -153,16 +210,29 @@ SET status = CASE job.status WHEN 'running' THEN o.status ELSE job.status END,
     text = o.text, output_ids = o.output_ids, receipt = o.receipt, page_keys = o.page_keys,
     prompt_tokens = coalesce(o.prompt_tokens, job.prompt_tokens),
     completion_tokens = o.completion_tokens, cached_tokens = o.cached_tokens,
-    perf_dump = o.perf_dump, step_times = o.step_times
+    perf_dump = o.perf_dump, step_times = o.step_times, paging = o.paging
 FROM jsonb_to_recordset(%(outcomes)s::jsonb) AS o(
     attempt jsonb, status text, finish_reason text, error jsonb, text text, output_ids bytea,
     receipt jsonb, page_keys bytea, prompt_tokens int, completion_tokens int, cached_tokens int,
-    perf_dump jsonb, step_times bytea
+    perf_dump jsonb, step_times bytea, paging jsonb
 )
 WHERE job.id = ANY(%(ids)s::bigint[])
     AND job.id = (o.attempt ->> 0)::bigint AND job.attempt = (o.attempt ->> 1)::int
     AND job.status IN ('running', 'cancelled') AND job.lease_expires_at IS NOT NULL
-RETURNING job.id, job.attempt
+RETURNING job.id, job.attempt, key_id, model_name, o.receipt IS NOT NULL AS ran,
+    job.prompt_tokens, job.cached_tokens, job.completion_tokens
+), charged AS (
+INSERT INTO appliance_usage AS old
+    (key_id, day, model_name, jobs, prompt_tokens, cached_tokens, completion_tokens)
+SELECT key_id, (now() AT TIME ZONE 'UTC')::date, model_name,
+    count(*), sum(prompt_tokens), sum(cached_tokens), sum(completion_tokens)
+FROM done WHERE ran AND key_id IS NOT NULL GROUP BY key_id, model_name ORDER BY key_id, model_name
+ON CONFLICT (key_id, day, model_name) DO UPDATE
+SET jobs = old.jobs + excluded.jobs, prompt_tokens = old.prompt_tokens + excluded.prompt_tokens,
+    cached_tokens = old.cached_tokens + excluded.cached_tokens,
+    completion_tokens = old.completion_tokens + excluded.completion_tokens
+)
+SELECT id, attempt FROM done
 """
 
 
@@ -183,7 +253,7 @@ UPDATE appliance_job job
 SET status = CASE WHEN spent THEN 'failed' ELSE 'queued' END,
     error = CASE WHEN spent THEN %(error)s::jsonb END,
     finished_at = CASE WHEN spent THEN now() END,
-    lost_attempts = lost_attempts + %(lost)s, lease_expires_at = NULL
+    lost_attempts = lost_attempts + %(lost)s, lease_expires_at = NULL, preferred_worker = ''
 FROM gone WHERE job.id = gone.id
 RETURNING job.id, model_id, status
 """

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from appliance.errors import error_code
 from appliance.models import Job
 from appliance.storable import clean_text, pack_uint32, unpack_uint32
-from inference.errors import InvalidInput, PromptTooLong
+from inference.errors import InvalidInput
 from inference.perf_dump import perf_dump
 from inference.results import FinishReason, Result
 
@@ -32,16 +33,13 @@ class Outcome:
     cached_tokens: int = 0
     receipt: dict[str, Any] | None = None
     page_keys: bytes | None = None
+    paging: dict[str, int] | None = None
     perf_dump: dict[str, Any] | None = None
     step_times: bytes | None = None
 
 
 def job_error(code: str, message: str, param: str | None = None) -> dict[str, str | None]:
     return {"code": code, "message": clean_text(message), "param": param and clean_text(param)}
-
-
-def error_code(error: InvalidInput) -> str:
-    return "context_length_exceeded" if isinstance(error, PromptTooLong) else "invalid_value"
 
 
 DEADLINE_ERROR = job_error("deadline_exceeded", "The job did not finish before its deadline.")
@@ -52,7 +50,13 @@ def refused(attempt: Attempt, error: InvalidInput) -> Outcome:
     return Outcome(attempt=attempt, status=Job.Status.FAILED, error=reason)
 
 
-def answered(attempt: Attempt, result: Result, waited_ms: float, origin: dict[str, Any]) -> Outcome:
+def answered(
+    attempt: Attempt,
+    result: Result,
+    waited_ms: float,
+    origin: dict[str, Any],
+    paging: dict[str, int],
+) -> Outcome:
     """`waited_ms` were spent in Postgres's queue; `origin` says what ran the job."""
     status = {
         FinishReason.CANCELLED: Job.Status.CANCELLED,
@@ -87,6 +91,7 @@ def answered(attempt: Attempt, result: Result, waited_ms: float, origin: dict[st
         cached_tokens=sum(result.cached_tokens.values()),
         receipt=receipt,
         page_keys=result.page_keys,
+        paging=paging,
         perf_dump=perf_dump(stepless, meta=origin),
         step_times=pack_uint32(steps),
     )

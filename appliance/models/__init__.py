@@ -1,15 +1,31 @@
+from appliance.models.advice import Advice
+from appliance.models.batch import Batch, BatchLine
+from appliance.models.file import FileChunk, StoredFile
 from appliance.models.job import Job
 from appliance.models.key import ApiKey
 from appliance.models.model import ModelConfig
 from appliance.models.policy import CachePolicy, PolicyRevision
+from appliance.models.sample import Sample
+from appliance.models.schedule import Schedule, ScheduleRun, WebhookHost
+from appliance.models.usage import Usage
 from appliance.models.worker import EngineState, Worker
 
 __all__ = [
+    "Advice",
     "ApiKey",
+    "Batch",
+    "BatchLine",
     "CachePolicy",
     "EngineState",
+    "FileChunk",
     "Job",
     "ModelConfig",
     "PolicyRevision",
+    "Sample",
+    "Schedule",
+    "ScheduleRun",
+    "StoredFile",
+    "Usage",
+    "WebhookHost",
     "Worker",
 ]

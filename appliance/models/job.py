@@ -2,8 +2,11 @@ from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Now
 
+from appliance.models.batch import Batch
 from appliance.models.key import ApiKey
 from appliance.models.model import ModelConfig
+
+_IN_BATCH = Q(batch__isnull=False)
 
 
 class Job(models.Model):
@@ -31,6 +34,18 @@ class Job(models.Model):
     salt = models.CharField(max_length=64)
     priority = models.SmallIntegerField(db_default=0)
     deadline = models.DateTimeField(null=True)
+    # No other worker may claim it until its head start is over. See `appliance.affinity`.
+    preferred_worker = models.CharField(max_length=200, db_default="")
+
+    feed = models.SmallIntegerField(db_default=0)  # a `streams.Feed`
+    labels = models.JSONField(null=True)  # the caller's own, such as OpenAI's user and metadata
+    idempotency_key = models.CharField(max_length=255, null=True)
+    request_hash = models.CharField(max_length=64, db_default="")  # of what came with that key
+    retry_of = models.BigIntegerField(null=True)  # a job's id, which retention may have deleted
+
+    batch = models.ForeignKey(Batch, models.PROTECT, null=True, related_name="jobs", db_index=False)
+    line = models.PositiveIntegerField(null=True)
+    custom_id = models.TextField(db_default="")
 
     # Rises with each claim. A worker's writes count only while they match it.
     attempt = models.PositiveIntegerField(db_default=0)
@@ -48,12 +63,14 @@ class Job(models.Model):
     cached_tokens = models.PositiveIntegerField(db_default=0)
     receipt = models.JSONField(null=True)
     page_keys = models.BinaryField(null=True)  # 8 bytes for each page, in order
+    paging = models.JSONField(null=True)  # the sizes that are needed to replay those pages
     perf_dump = models.JSONField(null=True)  # without its denoising steps
     step_times = models.BinaryField(null=True)  # those steps: packed uint32 microseconds
 
     created_at = models.DateTimeField(db_default=Now())
     started_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
+    erased_at = models.DateTimeField(null=True)  # when retention emptied its prompt and answer
 
     class Meta:
         ordering = ("-id",)
@@ -69,6 +86,28 @@ class Job(models.Model):
             models.Index(fields=("status", "-id"), name="job_by_status"),
             models.Index(fields=("key", "-id"), name="job_by_key"),
             models.Index(fields=("model", "-id"), name="job_by_model"),
+            models.Index(
+                fields=("model", "key"),
+                condition=Q(status__in=("queued", "running"), feed__gt=0),
+                name="job_live",
+            ),
+            models.Index(fields=("batch", "line"), condition=_IN_BATCH, name="job_by_line"),
+            models.Index(fields=("batch", "status"), condition=_IN_BATCH, name="job_by_batch"),
+            models.Index(
+                fields=("finished_at",),
+                condition=Q(finished_at__isnull=False, erased_at__isnull=True),
+                name="job_to_erase",
+            ),
+            models.Index(
+                fields=("finished_at",), condition=Q(erased_at__isnull=False), name="job_to_delete"
+            ),
+        )
+        constraints = (
+            models.UniqueConstraint(
+                fields=("key", "idempotency_key"),
+                condition=Q(idempotency_key__isnull=False),
+                name="one_job_per_idempotency_key",
+            ),
         )
 
     def __str__(self) -> str:

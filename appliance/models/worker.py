@@ -20,11 +20,12 @@ class WorkerQuerySet(models.QuerySet["Worker"]):
 
 
 class Worker(models.Model):
-    """One process on one device. Only that process writes its row."""
+    """One process on one device. Only that process writes its row, but for `drain_requested`."""
 
     class State(models.TextChoices):
         RUNNING = "running"
         DRAINING = "draining"
+        DRAINED = "drained"
         STOPPED = "stopped"
 
     name = models.CharField(max_length=200, unique=True, validators=[plain_name])
@@ -32,7 +33,11 @@ class Worker(models.Model):
     pid = models.PositiveIntegerField("process id")
     device = models.CharField(max_length=32)
     device_name = models.CharField(max_length=200)
+    memory_bytes = models.PositiveBigIntegerField(default=0)  # the GPU's, or the machine's
+    memory_used_bytes = models.PositiveBigIntegerField(default=0)
     state = models.CharField(max_length=16, choices=State, default=State.RUNNING)
+    drain_requested = models.BooleanField(default=False)
+    consuming = models.BooleanField(default=True)  # whether Celery messages reach it
     error = models.TextField(blank=True, help_text="Why it stopped, if it was not asked to.")
     # Also tells the process that has the name now from one that had it before.
     started_at = models.DateTimeField()
@@ -47,12 +52,19 @@ class Worker(models.Model):
         return self.name
 
     def status(self) -> str:
-        """Its state, or `lost` if it fell silent without stopping."""
-        silent = self.heartbeat_at <= timezone.now() - lease()
-        return "lost" if silent and self.state != self.State.STOPPED else self.state
+        """Its state; or `lost` if it fell silent, `unhealthy` if no message reaches it."""
+        if self.state == self.State.STOPPED:
+            return self.state
+        if self.heartbeat_at <= timezone.now() - lease():
+            return "lost"
+        if self.state != self.State.RUNNING:
+            return self.state
+        if self.drain_requested:
+            return self.State.DRAINING
+        return self.state if self.consuming else "unhealthy"
 
     def is_live(self) -> bool:
-        return self.status() in (self.State.RUNNING, self.State.DRAINING)
+        return self.status() not in (self.State.STOPPED, "lost")
 
 
 class EngineQuerySet(models.QuerySet["EngineState"]):
@@ -60,7 +72,7 @@ class EngineQuerySet(models.QuerySet["EngineState"]):
         return self.filter(worker__heartbeat_at__gt=Now() - lease())
 
     def ready(self) -> "EngineQuerySet":
-        return self.live().filter(state=EngineState.State.READY)
+        return self.live().filter(state=EngineState.State.READY, worker__drain_requested=False)
 
     def under(self, policy: CachePolicy) -> "EngineQuerySet":
         return self.filter(model__policy=policy).select_related("worker", "model")
@@ -72,6 +84,7 @@ class EngineState(models.Model):
     class State(models.TextChoices):
         LOADING = "loading"
         READY = "ready"
+        PAUSED = "paused"  # loaded, on a worker that an operator has drained
         DRAINING = "draining"
         FAILED = "failed"
 

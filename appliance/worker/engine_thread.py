@@ -19,13 +19,14 @@ from appliance.models import ModelConfig
 from appliance.options import public_names, to_decoding
 from appliance.outcomes import Attempt
 from appliance.storage_urls import check_storage_url, scrub
+from appliance.streams import Feed, Publisher
 from appliance.worker.doorbell import doorbell
 from appliance.worker.gate import DeviceGate
 from inference.config import CacheConfig
 from inference.engine import Engine
 from inference.errors import CapacityError, CheckpointError, InvalidInput
 from inference.models.checkpoint import open_checkpoint
-from inference.results import EngineStats, LoadProgress, Result
+from inference.results import EngineStats, LoadProgress, Result, Update
 
 logger = logging.getLogger(__name__)
 
@@ -50,12 +51,15 @@ class _Abandoned(Exception):
 class Loaded:
     capacity: int
     pool_tokens: int | None
+    paging: dict[str, int]
 
 
 class EngineThread:
     """The pump calls the public methods, which only queue a command, and reads the attributes."""
 
-    def __init__(self, model: ModelConfig, device: str, gate: DeviceGate) -> None:
+    def __init__(
+        self, model: ModelConfig, device: str, gate: DeviceGate, publisher: Publisher
+    ) -> None:
         self._model = model
         self._device = device
         self.progress: LoadProgress | None = None
@@ -66,7 +70,11 @@ class EngineThread:
         self.step_began: float | None = None
         self.unloaded = False
         self.ended: deque[tuple[Attempt, Result | InvalidInput]] = deque()
+        self.max_tokens: dict[Attempt, int] = {}  # as resolved; the pump removes the entries
         self._gate = gate
+        self._publisher = publisher
+        self._feeds: dict[str, Attempt] = {}  # by request id, those whose text is published
+        self._drafts: dict[str, Attempt] = {}  # and those whose drafts are too
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -74,6 +82,7 @@ class EngineThread:
 
     def submit(self, claims: list[Claim]) -> None:
         for claim in claims:
+            self._publisher.open(claim.attempt, claim.feed)
             self._commands.put(partial(self._submit, claim))
 
     def cancel(self, attempt: Attempt) -> None:
@@ -135,7 +144,14 @@ class EngineThread:
 
     def _serve(self, engine: Engine) -> None:
         self.stats, self.progress = engine.stats(), None
-        self.loaded = Loaded(engine.max_running_requests, engine.limits.pool_tokens)
+        pool = self.stats.cache["device"]
+        paging = {
+            "page_size": engine.page_size,
+            "block_size": engine.limits.block_size,
+            "page_bytes": pool["capacity_bytes"] * engine.page_size // pool["capacity_tokens"],
+            "device_tokens": pool["capacity_tokens"],
+        }
+        self.loaded = Loaded(engine.max_running_requests, engine.limits.pool_tokens, paging)
         doorbell.ring_for_refresh()
         stats_due = 0.0
         while not self._stopping:
@@ -161,9 +177,21 @@ class EngineThread:
         self.step_began = time.monotonic()
         updates = engine.step()
         self.step_began = None
+        if self._feeds:
+            self._publish(engine, updates)
         if results := [update.result for update in updates if update.result]:
             self.ended.extend((_attempt(result.request_id), result) for result in results)
             doorbell.ring()
+
+    def _publish(self, engine: Engine, updates: list[Update]) -> None:
+        for update in updates:
+            if attempt := self._feeds.get(update.request_id):
+                self._publisher.text(attempt, update.text)
+                if update.result:
+                    del self._feeds[update.request_id]
+                    self._drafts.pop(update.request_id, None)
+        for request_id, attempt in self._drafts.items():
+            self._publisher.draft(attempt, engine.draft(request_id), engine.checkpoint.tokenizer)
 
     def _flush(self, tier: str, engine: Engine) -> None:
         flushed = engine.flush(tier)
@@ -173,7 +201,7 @@ class EngineThread:
     def _submit(self, claim: Claim, engine: Engine) -> None:
         try:
             with public_names():
-                engine.submit(
+                request = engine.submit(
                     prompt_of(claim.input, engine.checkpoint),
                     to_decoding(claim.options),
                     request_id=_request_id(claim.attempt),
@@ -184,6 +212,12 @@ class EngineThread:
         except InvalidInput as error:
             self.ended.append((claim.attempt, error))
             doorbell.ring()
+            return
+        self.max_tokens[claim.attempt] = request.end - request.prompt_length
+        if claim.feed >= Feed.TEXT:
+            self._feeds[request.id] = claim.attempt
+        if claim.feed == Feed.DRAFTS:
+            self._drafts[request.id] = claim.attempt
 
 
 def _collect_garbage() -> None:

@@ -5,22 +5,29 @@ import socket
 import time
 
 from django.conf import settings
-from django.db import IntegrityError
-from django.db.models.functions import Now
+from django.db import IntegrityError, connection
 from django.utils import timezone
 
 from appliance import jobs
 from appliance.errors import Conflict
 from appliance.models import EngineState, Worker
 from appliance.storable import clean_text
+from appliance.worker.device import Device
 
 # How many missed heartbeats show that the last process with a name is dead.
 SILENT_BEATS = 3
 _REPORTED = [f.name for f in EngineState._meta.fields if f.name not in ("id", "worker", "model")]
+_BEAT = """
+UPDATE appliance_worker
+SET heartbeat_at = now(), consuming = %(consuming)s, memory_used_bytes = %(used)s,
+    state = CASE WHEN %(stopping)s OR (drain_requested AND %(busy)s) THEN 'draining'
+        WHEN drain_requested THEN 'drained' ELSE 'running' END
+WHERE name = %(name)s AND started_at = %(started_at)s RETURNING drain_requested
+"""
 
 
 class Presence:
-    def __init__(self, name: str, device: str, device_name: str) -> None:
+    def __init__(self, name: str, device: Device) -> None:
         """Takes the name over from a process that has stopped or died, and requeues its jobs."""
         _wait_until_free(name)
         now = timezone.now()
@@ -29,8 +36,10 @@ class Presence:
             defaults={
                 "hostname": socket.gethostname(),
                 "pid": os.getpid(),
-                "device": device,
-                "device_name": device_name,
+                "device": device.id,
+                "device_name": device.name,
+                "memory_bytes": device.memory_bytes,
+                "consuming": True,
                 "state": Worker.State.RUNNING,
                 "error": "",
                 "started_at": now,
@@ -39,12 +48,26 @@ class Presence:
         )
         self._ours = Worker.objects.filter(name=name, started_at=now)
         self.name, self.device = name, device
+        self.drain_requested = self._worker.drain_requested
         self._worker.engines.all().delete()
         jobs.requeue_jobs_of(name)
 
-    def beat(self, state: Worker.State) -> bool:
+    def beat(self, *, stopping: bool, busy: bool, consuming: bool) -> bool:
         """False once another process has the name, or the row was deleted."""
-        return self._ours.update(state=state, heartbeat_at=Now()) == 1
+        values = {
+            "name": self.name,
+            "started_at": self._worker.started_at,
+            "stopping": stopping,
+            "busy": busy,
+            "consuming": consuming,
+            "used": self.device.used_bytes(),
+        }
+        with connection.cursor() as cursor:
+            cursor.execute(_BEAT, values)
+            row = cursor.fetchone()
+        if row:
+            [self.drain_requested] = row
+        return row is not None
 
     def report(self, engines: list[EngineState]) -> None:
         for engine in engines:

@@ -2,15 +2,16 @@
 
 import logging
 import math
-import threading
 import time
 
 from django.conf import settings
 from django.db import InterfaceError, OperationalError, connection
 
-from appliance import jobs
-from appliance.models import ModelConfig, Worker
+from appliance import jobs, series
+from appliance.models import ModelConfig
 from appliance.outcomes import Outcome
+from appliance.streams import Publisher
+from appliance.worker.consumer import Consumer
 from appliance.worker.doorbell import doorbell
 from appliance.worker.gate import DeviceGate
 from appliance.worker.presence import Presence
@@ -28,27 +29,29 @@ ABANDON_SECONDS = 1  # for a load to notice that it is no longer wanted
 
 
 class Pump:
-    def __init__(self, presence: Presence, consumer: threading.Thread) -> None:
+    def __init__(self, presence: Presence, consumer: Consumer) -> None:
         self._presence = presence
         self._consumer = consumer
         self._gate = DeviceGate()
+        self._publisher = Publisher()
         self._served: dict[int, ServedModel] = {}
         self._unloaded_at: dict[int, int] = {}  # model -> the last version that we applied
         self._unsaved: list[Outcome] = []
         self._waiting: set[int] = set()  # models that may have queued jobs
         self._beat_at = 0.0
+        self._reading_at = 0.0
         self._poll_at = 0.0 if settings.POLL_SECONDS else math.inf
         self._leave_at: float | None = None
         self._fault: str | None = None
 
-    def drain(self) -> None:
-        """Safe in a signal handler. A second call hands running jobs back at once."""
+    def stop(self) -> None:
+        """Safe in a signal handler. Running jobs get a while to finish, until a second call."""
         patience = settings.DRAIN_SECONDS if self._leave_at is None else 0
         self._leave_at = time.monotonic() + patience
         doorbell.ring_for_refresh()
 
     def run(self) -> str | None:
-        """Serves until drained, or until a fault, which it returns."""
+        """Serves until stopped, or until a fault, which it returns."""
         while not self._done():
             rings = doorbell.wait(min(self._beat_at, self._poll_at) - time.monotonic())
             self._waiting |= rings.models
@@ -71,7 +74,7 @@ class Pump:
         return sum(len(served.held) for served in self._served.values())
 
     def _done(self) -> bool:
-        if not self._consumer.is_alive():
+        if not self._consumer.alive:
             self._fault = "Its Celery consumer stopped"
         for served in self._served.values():
             self._fault = self._fault or served.fault()
@@ -88,7 +91,7 @@ class Pump:
         if now >= self._beat_at:
             self._beat_at = now + settings.HEARTBEAT_SECONDS
             self._heartbeat()
-        if self._leave_at is None and not self._fault:
+        if self._leave_at is None and not (self._fault or self._presence.drain_requested):
             for model_id in self._waiting & self._served.keys():
                 self._claim(self._served[model_id])
         self._waiting.clear()
@@ -98,9 +101,9 @@ class Pump:
             self._unsaved += served.collect()
         if self._unsaved:
             saved = jobs.finish_jobs(self._unsaved)
-            for outcome in self._unsaved:
-                end = outcome.status if outcome.attempt in saved else "belongs to a later attempt"
-                logger.debug("job %d %s", outcome.attempt.job_id, end)
+            self._publisher.end(outcome.attempt for outcome in self._unsaved)
+            # One line for all, since every write gives up the interpreter.
+            logger.info("%s", ", ".join(_summary(o, o.attempt in saved) for o in self._unsaved))
             self._unsaved = []
             # There is room now, or a suspect of any model may run alone.
             self._waiting.update(self._served)
@@ -117,14 +120,20 @@ class Pump:
         )
         if claims:
             served.start(claims)
-        if len(claims) == count and above is None:
-            doorbell.ring_for_jobs(model.pk)  # full now, but the next in line may outrank some
+            # No message comes for a job that was queued just behind these.
+            count, above = served.room()
+            if count and (above is None or claims[-1].priority > above):
+                doorbell.ring_for_jobs(model.pk)
 
     def _heartbeat(self) -> None:
-        state = Worker.State.RUNNING if self._leave_at is None else Worker.State.DRAINING
-        if not self._presence.beat(state):
+        was_drained, stopping = self._presence.drain_requested, self._leave_at is not None
+        if not self._presence.beat(
+            stopping=stopping, busy=bool(self._held()), consuming=self._consumer.hearing
+        ):
             self._fault = "Its name was taken over or deleted while it was silent"
             return
+        if was_drained and not self._presence.drain_requested:
+            self._waiting.update(self._served)
         # Before the sweep, so that after an outage of Postgres we keep our own jobs.
         for served in self._served.values():
             if served.held:
@@ -132,25 +141,34 @@ class Pump:
                     served.engine.cancel(attempt)
         self._follow_models()
         jobs.sweep_jobs()
+        if time.monotonic() >= self._reading_at:
+            self._record_readings()
+
+    def _record_readings(self) -> None:
+        self._reading_at = time.monotonic() + series.READING_SECONDS
+        for served in self._served.values():
+            served.record_reading()
 
     def _follow_models(self) -> None:
         models = {model.pk: model for model in ModelConfig.objects.select_related("policy")}
-        name, device = self._presence.name, self._presence.device
+        name, device = self._presence.name, self._presence.device.id
         wanted = {pk: m for pk, m in models.items() if m.runs_on(name) and self._leave_at is None}
         for pk, served in list(self._served.items()):
             before = (served.state, served.model.version)
             served.follow(wanted.get(pk))
             if served.gone:
+                served.record_reading()
                 self._unloaded_at[pk] = self._served.pop(pk).model.version
             elif (served.state, served.model.version) != before:
                 self._waiting.add(pk)  # it could not claim what was submitted meanwhile
         # A model that is leaving may hold the memory that a new one needs.
         leaving = any(s.state == "draining" and s.engine.loaded for s in self._served.values())
         for pk in () if leaving else wanted.keys() - self._served.keys():
-            self._served[pk] = ServedModel(wanted[pk], name, device, self._gate)
+            self._served[pk] = ServedModel(wanted[pk], name, device, self._gate, self._publisher)
             # Storage outlives an engine, so a flush asked for during a reload is still owed.
             self._served[pk].flush_since(self._unloaded_at.pop(pk, wanted[pk].version))
-        self._presence.report([s.report() for pk, s in self._served.items() if pk in models])
+        paused = self._presence.drain_requested
+        self._presence.report([s.report(paused) for pk, s in self._served.items() if pk in models])
 
     def _leave(self) -> None:
         try:
@@ -158,8 +176,10 @@ class Pump:
             self._presence.leave(self._fault or "")
             for served in self._served.values():
                 jobs.hand_back_jobs(served.held, lost=served.fault() is not None)
+            self._record_readings()
         except (OperationalError, InterfaceError) as error:
             logger.warning("Postgres is unreachable, so our leases will have to lapse: %s", error)
+        self._publisher.close()
         began = time.monotonic()
         for served in self._served.values():
             served.engine.stop()
@@ -168,3 +188,9 @@ class Pump:
                 CLOSE_SECONDS if served.engine.loaded and not self._fault else ABANDON_SECONDS
             )
             served.engine.join(began + patience - time.monotonic())
+
+
+def _summary(outcome: Outcome, saved: bool) -> str:
+    # An error's message may quote the prompt, so only its code is logged.
+    end = f"failed ({outcome.error['code']})" if outcome.error else outcome.status
+    return f"job {outcome.attempt.job_id} {end if saved else 'belongs to a later attempt'}"

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections import Counter
 from dataclasses import asdict, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from django.conf import settings
@@ -15,10 +15,11 @@ from appliance.jobs import Claim
 from appliance.models import EngineState, ModelConfig
 from appliance.outcomes import Attempt, Outcome
 from appliance.storable import clean_text
+from appliance.streams import Publisher
 from appliance.worker.engine_thread import LIVE_POLICIES, EngineThread
 from appliance.worker.gate import DeviceGate
+from appliance.worker.meter import Meter
 from inference.errors import InvalidInput
-from inference.results import Result
 
 logger = logging.getLogger(__name__)
 
@@ -30,19 +31,20 @@ LAST_RETRY_SECONDS = 600
 class ServedModel:
     """loading -> ready -> draining -> gone, or loading -> failed. Only the pump uses it."""
 
-    def __init__(self, model: ModelConfig, worker: str, device: str, gate: DeviceGate) -> None:
+    def __init__(
+        self, model: ModelConfig, worker: str, device: str, gate: DeviceGate, publisher: Publisher
+    ) -> None:
         self.model = model  # as last applied
         self.held: dict[Attempt, Claim] = {}
         self.state = State.LOADING
         self._worker = worker
-        self._device = device
-        self._gate = gate
+        self._new_engine = partial(EngineThread, device=device, gate=gate, publisher=publisher)
         self._origins: dict[Attempt, dict[str, Any]] = {}
-        self._totals: Counter[str] = Counter()
+        self._meter = Meter(worker)
         self._loaded_at: datetime | None = None
         self._retry_seconds = FIRST_RETRY_SECONDS
         self._retry_at = 0.0
-        self.engine = EngineThread(model, device, gate)
+        self.engine = self._new_engine(model)
         logger.info("Loading %s", model)
 
     @property
@@ -64,7 +66,7 @@ class ServedModel:
             self._apply(model)
         elif self.state == State.FAILED and time.monotonic() > self._retry_at:
             self.state = State.LOADING
-            self.engine = EngineThread(model, self._device, self._gate)
+            self.engine = self._new_engine(model)
 
     def _apply(self, model: ModelConfig) -> None:
         if self.state == State.FAILED or _needs_reload(self.model, model):
@@ -127,28 +129,26 @@ class ServedModel:
             claim, origin = self.held.pop(attempt), self._origins.pop(attempt)
             if isinstance(end, InvalidInput):
                 collected.append(outcomes.refused(attempt, end))
+                self._meter.count_refusal()
             else:
-                collected.append(outcomes.answered(attempt, end, claim.waited_ms, origin))
-                self._count(end)
+                assert self.engine.loaded
+                limit = {"max_tokens": self.engine.max_tokens.pop(attempt)}
+                paging = self.engine.loaded.paging | limit
+                collected.append(outcomes.answered(attempt, end, claim.waited_ms, origin, paging))
+                self._meter.count(end, claim.waited_ms)
         if self.state == State.DRAINING:
             self.drain()
         return collected
 
-    def _count(self, result: Result) -> None:
-        totals = self._totals
-        totals[f"requests:{result.finish_reason}"] += 1
-        totals["prompt_tokens"] += result.prompt_tokens
-        totals["generation_tokens"] += len(result.output_ids)
-        for tier, tokens in result.cached_tokens.items():
-            totals[f"cached_tokens:{tier}"] += tokens
-        for reason, tokens in result.missed_tokens.items():
-            totals[f"missed_tokens:{reason}"] += tokens
+    def record_reading(self) -> None:
+        if stats := self.engine.stats:
+            self._meter.record(self.model.name, stats)
 
-    def report(self) -> EngineState:
+    def report(self, paused: bool) -> EngineState:
         progress, loaded, stats = self.engine.progress, self.engine.loaded, self.engine.stats
         return EngineState(
             model_id=self.model.pk,
-            state=self.state,
+            state=State.PAUSED if paused and self.state == State.READY else self.state,
             model_version=self.model.version,
             policy_name=self.model.policy.name,
             policy_version=self.model.policy.version,
@@ -159,7 +159,7 @@ class ServedModel:
             capacity=loaded.capacity if loaded else 0,
             jobs=len(self.held),
             stats=asdict(stats) if stats else {},
-            totals=self._totals,
+            totals=self._meter.totals,
         )
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from appliance.errors import Conflict
 from appliance.models import Job
+from appliance.worker.device import find_device
 from appliance.worker.presence import Presence
 from tests.stack.clients import LONG, wait_for
 
@@ -54,7 +55,7 @@ def test_a_killed_worker_comes_back_to_its_models_and_jobs(api, add_model, start
 
 def test_the_name_of_a_running_worker_cannot_be_taken(api):
     with pytest.raises(Conflict, match="another with --name"):
-        Presence("main", "cpu", "A CPU")
+        Presence("main", find_device("cpu"))
     assert api.run()["receipt"]["worker"] == "main"
 
 

@@ -10,7 +10,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def stack(tmp_path_factory):
-    """Postgres, Redis, web and the worker `main`, which serves the model `tiny`.
+    """Postgres, Redis, web, beat and the worker `main`, which serves the model `tiny`.
 
     Its fallback polling is off, so Celery delivers every job. This process's ORM uses its database.
     """
@@ -24,6 +24,7 @@ def stack(tmp_path_factory):
         Stack(database_url, redis_url, tmp_path_factory.mktemp("stack")) as stack,
         connected_to(stack),
     ):
+        stack.start("beat", "beat")
         stack.start_worker("main", MASKFALL_POLL_SECONDS=0)
         stack.api.add_model("tiny", workers=["main"])
         yield stack

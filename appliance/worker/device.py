@@ -1,0 +1,40 @@
+"""The GPU, or the CPU, that a worker runs on."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from inference.errors import InvalidInput
+
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str  # cpu or cuda:N
+    name: str
+    memory_bytes: int
+
+    def used_bytes(self) -> int:
+        """By this process. It makes no CUDA call, which could spoil the capture of a graph."""
+        if self.id == "cpu":
+            return int(Path("/proc/self/statm").read_text().split()[1]) * PAGE_BYTES
+        return torch.cuda.memory_reserved(self.id)
+
+
+def find_device(wanted: str) -> Device:
+    count = 0 if wanted == "cpu" else torch.cuda.device_count()
+    if wanted == "cpu" or (wanted == "auto" and not count):
+        return Device("cpu", f"{platform.machine()} CPU", os.sysconf("SC_PHYS_PAGES") * PAGE_BYTES)
+    found = re.fullmatch(r"auto|cuda(?::(\d+))?", wanted)
+    if not found:
+        raise InvalidInput("--device", f"must be auto, cpu, cuda or cuda:N, not {wanted!r}")
+    index = int(found[1] or 0)
+    if index >= count:
+        raise InvalidInput("--device", f"there is no {wanted}: torch sees {count} GPUs")
+    properties = torch.cuda.get_device_properties(index)
+    return Device(f"cuda:{index}", properties.name, properties.total_memory)
