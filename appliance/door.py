@@ -79,9 +79,13 @@ class Door:
             message = f"The model {name!r} failed to load. Its page in the console says why."
             raise Unavailable("model_unavailable", message, "model")
         self.model = model
-        self.ready_engines = [e for e in engines if e.state == EngineState.State.READY]
+        self.ready_engines = [
+            e
+            for e in engines
+            if e.state == EngineState.State.READY and not e.worker.drain_requested
+        ]
         with _opening[model.pk]:
-            self._checkpoint = _open(model)
+            self.checkpoint = _open(model)
         pools = [engine.pool_tokens for engine in current if engine.pool_tokens]
         self._pool_tokens = min(pools, default=model.policy.device_tokens)
 
@@ -106,19 +110,20 @@ class Door:
                 key.cache_namespace if key else CONSOLE_NAMESPACE, submission.cache_salt
             ),
             priority=submission.priority,
+            labels=submission.labels,
         )
         if submission.timeout is not None:
             job.deadline = timezone.now() + timedelta(seconds=submission.timeout)
         decoding = to_decoding(options)
-        if self._checkpoint:
-            spec = self._checkpoint.spec
+        if self.checkpoint:
+            spec = self.checkpoint.spec
             limits = Limits(
                 spec.vocab_size, spec.context_length, spec.block_size, self._pool_tokens
             )
             try:
                 with public_names():
-                    prompt = prompt_of(job.input, self._checkpoint)
-                    ids, _ = prepare(self._checkpoint, prompt, decoding, limits)
+                    prompt = prompt_of(job.input, self.checkpoint)
+                    ids, _ = prepare(self.checkpoint, prompt, decoding, limits)
             except InvalidInput as error:
                 if error.field == "prompt" and submission.messages is not None:
                     raise type(error)("messages", error.reason) from None

@@ -24,6 +24,10 @@ class Unavailable(Refusal):
     """Nothing is wrong with the request, and it may succeed later."""
 
 
+class JobFailed(Refusal):
+    """A job that a caller was waiting for has ended without its answer."""
+
+
 class OverLimit(Refusal):
     """A key's rate or quota is spent, or the queue is full."""
 

@@ -10,7 +10,13 @@ from servestatic import ServeStaticASGI
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "appliance.settings")
 
-application = ServeStaticASGI(get_asgi_application(), max_age=600)
+django_application = get_asgi_application()
+
+# These import models, which needs Django to have been set up.
+from web.gate import with_body_limits  # noqa: E402
+from web.leaving import with_exits  # noqa: E402
+
+application = ServeStaticASGI(with_body_limits(with_exits(django_application)), max_age=600)
 for app in reversed(list(apps.get_app_configs())):  # so that an earlier app's file wins
     if (folder := Path(app.path, "static")).is_dir():
         application.add_files(folder, prefix=settings.STATIC_URL)

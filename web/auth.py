@@ -1,10 +1,12 @@
 """API keys as bearer tokens."""
 
+from django.db import connection
 from django.http import HttpRequest
 from ninja.errors import AuthorizationError
 from ninja.security import HttpBearer
 
 from appliance.keys import find_key
+from appliance.limits import count_request
 from appliance.models import ApiKey
 
 
@@ -14,7 +16,12 @@ class KeyedRequest(HttpRequest):
 
 class AnyKey(HttpBearer):
     def authenticate(self, request: HttpRequest, token: str) -> ApiKey | None:
-        return find_key(token.strip())
+        try:
+            if key := find_key(token.strip()):
+                count_request(key)
+            return key
+        finally:
+            connection.close()  # back to the pool: the view may go on to wait for a job
 
 
 class AdministratorKey(AnyKey):

@@ -2,6 +2,7 @@
 
 import math
 from http import HTTPStatus
+from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import NON_FIELD_ERRORS, RequestDataTooBig, ValidationError
@@ -12,7 +13,15 @@ from ninja import NinjaAPI
 from ninja import errors as ninja_errors
 from pydantic import BaseModel
 
-from appliance.errors import Conflict, NotFound, OverLimit, Refusal, Unavailable, error_code
+from appliance.errors import (
+    Conflict,
+    JobFailed,
+    NotFound,
+    OverLimit,
+    Refusal,
+    Unavailable,
+    error_code,
+)
 from appliance.storable import check_storable, clean_text
 from appliance.strict import invalid_input
 from inference.errors import InvalidInput
@@ -24,6 +33,13 @@ _STATUSES: dict[type[Refusal], int] = {
     Conflict: 409,
     OverLimit: 429,
     Unavailable: 503,
+}
+_FAILURES = {
+    "invalid_value": 400,
+    "context_length_exceeded": 400,
+    "model_not_found": 404,
+    "deadline_exceeded": 408,
+    "job_cancelled": 409,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -40,10 +56,7 @@ class Error(BaseModel):
 
 
 def error_response(status: int, code: str, message: str, param: str | None = None) -> HttpResponse:
-    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    param = clean_text(param) if param else None
-    detail = ErrorDetail(message=clean_text(message), type=kind, param=param, code=code)
-    response = JsonResponse(Error(error=detail).model_dump(), status=status)
+    response = JsonResponse(_body(status, code, message, param), status=status)
     if status == 401:
         response["WWW-Authenticate"] = "Bearer"
     elif status == 503:
@@ -52,11 +65,40 @@ def error_response(status: int, code: str, message: str, param: str | None = Non
 
 
 def refusal_response(error: Refusal) -> HttpResponse:
-    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-    response = error_response(status, error.code, str(error), error.field)
+    response = error_response(_status(error), error.code, str(error), error.field)
     if isinstance(error, OverLimit):
         response["Retry-After"] = max(1, math.ceil(error.retry_after))
+    elif isinstance(error, JobFailed):
+        # OpenAI's clients would otherwise submit it again, twice.
+        response["X-Should-Retry"] = "false"
     return response
+
+
+def refusal_body(error: Refusal) -> dict[str, Any]:
+    """For a stream that has begun."""
+    return _body(_status(error), error.code, str(error), error.field)
+
+
+def unknown_key() -> HttpResponse:
+    message = "Send a key that has not expired or been revoked, as 'Authorization: Bearer KEY'."
+    return error_response(401, "invalid_api_key", message)
+
+
+def no_database() -> HttpResponse:
+    return error_response(503, "database_unavailable", "The database is not answering.")
+
+
+def _status(error: Refusal) -> int:
+    if isinstance(error, JobFailed):
+        return _FAILURES.get(error.code, 500)
+    return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+
+
+def _body(status: int, code: str, message: str, param: str | None) -> dict[str, Any]:
+    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    param = clean_text(param) if param else None
+    detail = ErrorDetail(message=clean_text(message), type=kind, param=param, code=code)
+    return Error(error=detail).model_dump()
 
 
 def install_handlers(api: NinjaAPI) -> None:
@@ -91,9 +133,8 @@ def install_handlers(api: NinjaAPI) -> None:
         return error_response(error.status_code, _code(error.status_code), error.message)
 
     @api.exception_handler(ninja_errors.AuthenticationError)
-    def unknown_key(request: HttpRequest, error: Exception) -> HttpResponse:
-        message = "Send a valid API key, as the header 'Authorization: Bearer KEY'."
-        return error_response(401, "invalid_api_key", message)
+    def unauthenticated(request: HttpRequest, error: Exception) -> HttpResponse:
+        return unknown_key()
 
     @api.exception_handler(Http404)
     def missing(request: HttpRequest, error: Http404) -> HttpResponse:
@@ -110,8 +151,8 @@ def install_handlers(api: NinjaAPI) -> None:
 
     @api.exception_handler(OperationalError)
     @api.exception_handler(InterfaceError)
-    def no_database(request: HttpRequest, error: Exception) -> HttpResponse:
-        return error_response(503, "database_unavailable", "The database is not answering.")
+    def disconnected(request: HttpRequest, error: Exception) -> HttpResponse:
+        return no_database()
 
 
 def _code(status: int) -> str:

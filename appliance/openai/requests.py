@@ -1,7 +1,8 @@
 """The bodies of OpenAI's completions and chat completions, as submissions."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict, Field, ValidationError
@@ -65,6 +66,16 @@ class OpenAIRequest(DecodingOptions):
     def reply(self) -> Reply:
         raise NotImplementedError
 
+    @contextmanager
+    def own_names(self) -> Iterator[None]:
+        """Makes an error name the token limit as this request did."""
+        try:
+            yield
+        except InvalidInput as error:
+            if error.field == "max_tokens" and getattr(self, "max_completion_tokens", None):
+                raise type(error)("max_completion_tokens", error.reason) from None
+            raise
+
     def _inputs(self) -> list[dict[str, Any]]:
         raise NotImplementedError
 
@@ -123,7 +134,7 @@ class CompletionRequest(OpenAIRequest):
 
     def _check(self) -> None:
         super()._check()
-        if self.best_of not in (None, 1, self.n):
+        if self.best_of not in (None, self.n or 1):
             raise UnsupportedParameter("best_of", "is not supported; leave it out, or send n")
 
 

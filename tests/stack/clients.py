@@ -1,7 +1,9 @@
 """HTTP clients for a running stack."""
 
 import itertools
+import json
 import time
+from contextlib import contextmanager
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -23,6 +25,18 @@ def wait_for(probe, until=bool, *, timeout=60):
         assert time.monotonic() < deadline, f"after {timeout} s it was still {value!r}"
         time.sleep(0.03)
     return value
+
+
+def read_events(response):
+    """Each is its JSON data, with its `event` and any `mark`, which is its id in the stream."""
+    fields = {}
+    for line in response.iter_lines():
+        name, _, value = line.partition(": ")
+        if name == "data":
+            yield json.loads(value) | fields
+            fields = {}
+        elif name in ("event", "id"):
+            fields["mark" if name == "id" else name] = value
 
 
 class Api(httpx.Client):
@@ -60,6 +74,24 @@ class Api(httpx.Client):
 
     def cancel(self, job):
         return self.ok("POST", f"/api/jobs/{job['id']}/cancel")
+
+    @contextmanager
+    def follow(self, job, **headers):
+        """The job's server-sent events, as they come."""
+        with self.stream("GET", f"/api/jobs/{job['id']}/stream", headers=headers) as response:
+            assert response.status_code == 200, response.read()
+            yield read_events(response)
+
+    def openai(self):
+        """OpenAI's own client, with this one's key."""
+        import openai
+
+        return openai.OpenAI(
+            base_url=str(self.base_url.join("/v1")),
+            api_key=self.headers["Authorization"].removeprefix("Bearer "),
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
 
     def model(self, name):
         return self.ok("GET", f"/api/models/{name}")
@@ -128,10 +160,10 @@ class _Fields(HTMLParser):
         elif tag == "option" and "selected" in attrs:
             self.values[self._open[1]] = attrs["value"]
         elif tag == "input" and "name" in attrs and attrs.get("type") != "submit":
-            if attrs.get("type") != "checkbox":
+            if attrs.get("type") not in ("checkbox", "radio"):
                 self.values[attrs["name"]] = attrs.get("value", "")
             elif "checked" in attrs:
-                self.values[attrs["name"]] = "on"
+                self.values[attrs["name"]] = attrs.get("value", "on")
 
     def handle_data(self, data):
         if self._open and self._open[0] == "textarea":

@@ -1,130 +1,39 @@
-from datetime import datetime
-from typing import Annotated, Any, Literal
+import asyncio
+from contextlib import suppress
+from typing import Any
 
 from django.db.models import QuerySet
-from django.http import HttpResponse
+from django.http import HttpResponse, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
-from ninja import Query, Router, Schema, Status
-from pydantic import ConfigDict, Field
+from ninja import Header, Query, Router, Schema, Status
+from pydantic import Field
 
-from appliance import jobs
-from appliance.decoding import DecodingOptions
-from appliance.door import Submission
+from appliance import intake, jobs
 from appliance.errors import Conflict
 from appliance.models import ApiKey, Job
-from appliance.options import OPTIONS
 from appliance.outcomes import full_perf_dump
-from appliance.storable import unpack_uint32
-from appliance.strict import Strict, one_error
+from web import sse
+from web.api.job_schemas import JobFilter, JobIn, JobOut, JobPage, Receipt
 from web.auth import KeyedRequest
+from web.database import query
+from web.following import BULKY, Follower
 
 router = Router()
 
-MAX_ID = 2**63 - 1
+MAX_WAIT_SECONDS = 3600
 
 
-class Message(Strict):
-    role: Literal["system", "user", "assistant"]
-    content: str
-
-
-class JobIn(DecodingOptions):
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [{"model": "starter", "messages": [{"role": "user", "content": "Hello!"}]}]
-        }
+class Once(Schema):
+    key: str | None = Field(
+        None,
+        alias="Idempotency-Key",
+        pattern="^[ -~]{1,255}$",
+        description="The same request with the same value gives the same job, and runs it once",
     )
 
-    model: str
-    prompt: Annotated[str | list[int] | None, one_error("must be text or a list of token ids")] = (
-        None
-    )
-    messages: list[Message] | None = Field(None, min_length=1)
-    chat_template_kwargs: dict[str, Any] | None = None
-    priority: int = Field(0, description="Higher goes first, from -1000 to 1000")
-    timeout: float | None = Field(None, description="Seconds from now to the job's deadline")
-    cache_salt: str | None = Field(None, description="Only jobs with the same salt share pages")
 
-    def submission(self) -> Submission:
-        return Submission(
-            options=self.model_dump(include=set(OPTIONS), exclude_none=True),
-            **self.model_dump(exclude={"model", *OPTIONS}),
-        )
-
-
-class Usage(Schema):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    cached_tokens: int
-
-
-class JobError(Schema):
-    code: str
-    message: str
-    param: str | None
-
-
-class Receipt(Schema):
-    cached_tokens: dict[str, int] = Field(description="Prompt tokens reused, by tier")
-    computed_tokens: int
-    missed_tokens: dict[str, int] = Field(description="The computed tokens, by why they missed")
-    time_ms: dict[str, float] = Field(description="Queued, loading, encoding and denoising")
-    first_block_ms: float | None
-    denoise_passes: int
-    encode_passes: int
-    preemptions: int
-    worker: str
-    policy: str
-    policy_version: int
-
-
-class JobOut(Schema):
-    id: int
-    model: str = Field(validation_alias="model_name")
-    status: Job.Status
-    text: str
-    output_ids: list[int]
-    finish_reason: str | None
-    usage: Usage
-    error: JobError | None
-    receipt: Receipt | None
-    options: dict[str, Any] = Field(description="The decoding options given, and the seed")
-    priority: int
-    attempt: int
-    deadline: datetime | None
-    created_at: datetime
-    started_at: datetime | None
-    finished_at: datetime | None
-
-    @staticmethod
-    def resolve_output_ids(job: Job) -> list[int]:
-        return unpack_uint32(job.output_ids or b"")
-
-    @staticmethod
-    def resolve_finish_reason(job: Job) -> str | None:
-        return job.finish_reason or None
-
-    @staticmethod
-    def resolve_usage(job: Job) -> dict[str, int]:
-        return {
-            "prompt_tokens": job.prompt_tokens,
-            "completion_tokens": job.completion_tokens,
-            "total_tokens": job.prompt_tokens + job.completion_tokens,
-            "cached_tokens": job.cached_tokens,
-        }
-
-
-class JobPage(Schema):
-    data: list[JobOut]
-    has_more: bool
-
-
-class JobFilter(Schema):
-    status: Job.Status | None = None
-    model: str | None = None
-    after: int | None = Field(None, ge=0, le=MAX_ID, description="The last id of the page before")
-    limit: int = Field(20, ge=1, le=200)
+class Patience(Schema):
+    timeout: float = Field(60, ge=0, le=MAX_WAIT_SECONDS, description="In seconds")
 
 
 def visible_to(key: ApiKey) -> QuerySet[Job]:
@@ -132,20 +41,31 @@ def visible_to(key: ApiKey) -> QuerySet[Job]:
 
 
 def _summaries(key: ApiKey) -> QuerySet[Job]:
-    return visible_to(key).defer("input", "prompt_ids", "page_keys", "perf_dump", "step_times")
+    return visible_to(key).defer(*BULKY)
+
+
+def _accepted(job: Job, response: HttpResponse) -> Status[Job]:
+    response["Location"] = f"/api/jobs/{job.pk}"
+    return Status(202, job)
 
 
 @router.post("", response={202: JobOut})
-def submit_job(request: KeyedRequest, body: JobIn, response: HttpResponse) -> Status[Job]:
-    job = jobs.submit_job(body.model, body.submission(), request.auth)
-    response["Location"] = f"{request.path}/{job.pk}"
-    return Status(202, job)
+def submit_job(
+    request: KeyedRequest, body: JobIn, once: Header[Once], response: HttpResponse
+) -> Status[Job]:
+    job = intake.submit_job(body.model, body.submission(), request.auth, idempotency_key=once.key)
+    return _accepted(job, response)
 
 
 @router.get("", response=JobPage)
 def list_jobs(request: KeyedRequest, filters: Query[JobFilter]) -> dict[str, Any]:
     """Newest first."""
-    wanted = {"status": filters.status, "model__name": filters.model, "id__lt": filters.after}
+    wanted = {
+        "status": filters.status,
+        "model__name": filters.model,
+        "key": filters.key_id,
+        "id__lt": filters.after,
+    }
     found = _summaries(request.auth).filter(**{k: v for k, v in wanted.items() if v is not None})
     page = list(found[: filters.limit + 1])
     return {"data": page[: filters.limit], "has_more": len(page) > filters.limit}
@@ -156,6 +76,27 @@ def get_job(request: KeyedRequest, id: int) -> Job:
     return get_object_or_404(_summaries(request.auth), pk=id)
 
 
+@router.get("/{int:id}/wait", response=JobOut)
+async def wait_for_job(request: KeyedRequest, id: int, patience: Query[Patience]) -> Job:
+    """Answers once the job has finished, or after `timeout` with the job as it then is."""
+    follower = Follower([await query(get_job, request, id)], text=False)
+    await follower.require_worker()
+    with suppress(TimeoutError):
+        await asyncio.wait_for(follower.wait(), patience.timeout)
+        return follower.jobs[0]
+    return await query(get_job, request, id)
+
+
+@router.get("/{int:id}/stream", openapi_extra={"responses": {200: {"content": sse.CONTENT}}})
+async def stream_job(request: KeyedRequest, id: int) -> StreamingHttpResponse:
+    """Server-sent events: `status` and `delta`, then `done` with the job, or `error`.
+
+    The text starts from its beginning, or from the header `Last-Event-ID`. Leaving cancels nothing.
+    """
+    await query(get_job, request, id)
+    return await sse.job_events(request, id)
+
+
 @router.post("/{int:id}/cancel", response=JobOut)
 def cancel_job(request: KeyedRequest, id: int) -> Job:
     """A job that has already finished is returned as it is."""
@@ -163,11 +104,30 @@ def cancel_job(request: KeyedRequest, id: int) -> Job:
     return get_job(request, id)
 
 
+@router.post("/{int:id}/retry", response={202: JobOut})
+def retry_job(
+    request: KeyedRequest, id: int, once: Header[Once], response: HttpResponse
+) -> Status[Job]:
+    """A new job with the input, options and seed of a finished one."""
+    job = get_object_or_404(visible_to(request.auth), pk=id)
+    return _accepted(intake.retry_job(job, request.auth, once.key), response)
+
+
+@router.get("/{int:id}/receipt", response=Receipt)
+def get_receipt(request: KeyedRequest, id: int) -> dict[str, Any]:
+    job = get_job(request, id)
+    if job.receipt is None:
+        raise _unreported("no_receipt", job)
+    return job.receipt
+
+
 @router.get("/{int:id}/perf_dump", response=dict[str, Any])
 def get_perf_dump(request: KeyedRequest, id: int) -> dict[str, Any]:
     job = get_object_or_404(visible_to(request.auth), pk=id)
     if (dump := full_perf_dump(job)) is None:
-        raise Conflict(
-            "no_perf_dump", f"The job is {job.status}, and no engine has reported on it."
-        )
+        raise _unreported("no_perf_dump", job)
     return dump
+
+
+def _unreported(code: str, job: Job) -> Conflict:
+    return Conflict(code, f"The job is {job.status}, and no engine has reported on it.")

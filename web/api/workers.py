@@ -5,6 +5,7 @@ from django.shortcuts import get_object_or_404
 from ninja import Router, Schema, Status
 from pydantic import Field
 
+from appliance import fleet
 from appliance.errors import Conflict
 from appliance.models import EngineState, Worker
 from web.auth import KeyedRequest
@@ -40,12 +41,14 @@ class EngineOut(Schema):
 
 class WorkerOut(Schema):
     name: str
-    status: str = Field(description="running, draining, stopped or lost")
+    status: str = Field(description="running, unhealthy, draining, drained, stopped or lost")
     error: str | None
     hostname: str
     pid: int
     device: str
     device_name: str
+    memory_bytes: int
+    memory_used_bytes: int
     started_at: datetime
     heartbeat_at: datetime
     engines: list[EngineOut]
@@ -71,6 +74,19 @@ def list_workers(request: KeyedRequest) -> dict[str, Any]:
 @router.get("/{name}", response=WorkerOut)
 def get_worker(request: KeyedRequest, name: str) -> Worker:
     return get_object_or_404(Worker, name=name)
+
+
+@router.post("/{name}/drain", response=WorkerOut)
+def drain_worker(request: KeyedRequest, name: str) -> Worker:
+    """It finishes its jobs and takes no more, even after a restart. Its models stay loaded."""
+    fleet.drain_worker(worker := get_worker(request, name))
+    return worker
+
+
+@router.post("/{name}/resume", response=WorkerOut)
+def resume_worker(request: KeyedRequest, name: str) -> Worker:
+    fleet.resume_worker(worker := get_worker(request, name))
+    return worker
 
 
 @router.delete("/{name}", response={204: None})

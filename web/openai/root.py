@@ -2,8 +2,10 @@
 
 from web.auth import AnyKey
 from web.base import Api
-from web.openai import batches, files
+from web.openai import batches, completions, files, models
 
 api = Api(title="Maskfall: OpenAI's routes", urls_namespace="openai", auth=AnyKey())
+api.add_router("", completions.router, tags=["completions"])
+api.add_router("/models", models.router, tags=["models"])
 api.add_router("/files", files.router, tags=["files"])
 api.add_router("/batches", batches.router, tags=["batches"])

@@ -1,5 +1,7 @@
 import os
+import resource
 from argparse import ArgumentParser
+from contextlib import suppress
 from typing import Any
 
 import uvicorn
@@ -25,6 +27,10 @@ class Command(BaseCommand):
         if not os.environ.get("MASKFALL_ALLOWED_HOSTS"):
             name = f"[{host}]" if ":" in host else host
             settings.ALLOWED_HOSTS.append("*" if host in WILDCARDS else name)
+        # Each stream holds two sockets, and the usual soft limit is 1,024.
+        with suppress(ValueError):
+            _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         uvicorn.run(
             "web.asgi:application",
             host=host,

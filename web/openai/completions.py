@@ -1,0 +1,115 @@
+"""Completions and chat completions. Each choice is a job, which lasts as long as the request."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from django.http import HttpResponseBase, JsonResponse
+from ninja import Router
+
+from appliance import intake
+from appliance.errors import JobFailed, Refusal
+from appliance.models import Job
+from appliance.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
+from appliance.streams import Feed
+from web import sse
+from web.auth import KeyedRequest
+from web.database import in_own_thread
+from web.errors import refusal_body
+from web.following import Delta, Done, Event, Follower, Status
+from web.leaving import tie_to_request
+from web.openai.schemas import ChatCompletion, Completion
+
+router = Router()
+
+STREAMS = {"responses": {200: {"content": sse.CONTENT}}}
+
+
+@router.post("/completions", response=Completion, openapi_extra=STREAMS)
+async def create_completion(request: KeyedRequest, body: CompletionRequest) -> HttpResponseBase:
+    return await _complete(request, body)
+
+
+@router.post("/chat/completions", response=ChatCompletion, openapi_extra=STREAMS)
+async def create_chat_completion(request: KeyedRequest, body: ChatRequest) -> HttpResponseBase:
+    return await _complete(request, body)
+
+
+async def _complete(request: KeyedRequest, body: OpenAIRequest) -> HttpResponseBase:
+    def submit() -> Follower:
+        feed = Feed.TEXT if body.stream else Feed.END
+        with body.own_names():
+            jobs = intake.submit_choices(body.model, body.submissions(), request.auth, feed)
+        return Follower(jobs, text=bool(body.stream))
+
+    follower = await tie_to_request(request, in_own_thread(submit))
+    submitted = list(follower.jobs)
+    events = _succeeding(follower)
+    response: HttpResponseBase
+    if body.stream:
+        early = await _until_checked(submitted, events)
+        response = sse.event_stream(_chunks(body, follower, submitted, _chain(early, events)))
+    else:
+        async for _ in events:
+            pass
+        for job, before in zip(follower.jobs, submitted, strict=True):
+            job.input = before.input
+        response = JsonResponse(body.reply().body(follower.jobs))
+    response["X-Request-Id"] = submitted[0].pk
+    return response
+
+
+async def _succeeding(follower: Follower) -> AsyncIterator[Event]:
+    async for event in follower.events():
+        if isinstance(event, Done) and event.job.status != Job.Status.SUCCEEDED:
+            error = event.job.error or {"code": "job_cancelled", "message": "It was cancelled."}
+            message = f"Job {event.job.pk}: {error['message']}"
+            raise JobFailed(error["code"], message, error.get("param"))
+        yield event
+
+
+async def _until_checked(jobs: list[Job], events: AsyncIterator[Event]) -> list[Event]:
+    """Holds a stream back while only a worker can still find fault with a prompt."""
+    unchecked = {choice for choice, job in enumerate(jobs) if job.prompt_ids is None}
+    early = []
+    while unchecked:
+        early.append(event := await anext(events))
+        if event and not isinstance(event, Status):
+            unchecked.discard(event.choice)
+    return early
+
+
+async def _chain(early: list[Event], later: AsyncIterator[Event]) -> AsyncIterator[Event]:
+    for event in early:
+        yield event
+    async for event in later:
+        yield event
+
+
+async def _chunks(
+    body: OpenAIRequest, follower: Follower, submitted: list[Job], events: AsyncIterator[Event]
+) -> AsyncIterator[str]:
+    reply = body.reply()
+    with_usage = bool(body.stream_options and body.stream_options.include_usage)
+
+    def chunk(*choices: dict[str, Any], usage: dict[str, Any] | None = None) -> str:
+        data = reply.chunk(submitted, list(choices))
+        return sse.frame(data | {"usage": usage} if with_usage else data)
+
+    for choice, job in enumerate(submitted):
+        if opening := reply.opening(choice, job):
+            yield chunk(opening)
+    try:
+        async for event in events:
+            match event:
+                case Delta(choice, _, text):
+                    yield chunk(reply.piece(choice, text))
+                case Done(choice, job):
+                    yield chunk(reply.piece(choice, "", job.finish_reason))
+                case None:
+                    yield sse.KEEPALIVE
+    except Refusal as error:
+        yield sse.frame(refusal_body(error))
+        return
+    if with_usage:
+        yield chunk(usage=reply.usage(follower.jobs))
+    yield "data: [DONE]\n\n"

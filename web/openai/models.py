@@ -1,0 +1,59 @@
+from typing import Any, Literal
+
+from django.db.models import QuerySet
+from ninja import Router, Schema
+from pydantic import Field
+
+from appliance import configuration
+from appliance.door import no_such_model
+from appliance.models import ApiKey, ModelConfig
+from web.auth import AdministratorKey, KeyedRequest
+
+router = Router()
+
+
+class Model(Schema):
+    id: str = Field(validation_alias="name")
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "maskfall"
+
+    @staticmethod
+    def resolve_created(model: ModelConfig) -> int:
+        return int(model.created_at.timestamp())
+
+
+class ModelList(Schema):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+class ModelDeleted(Schema):
+    id: str
+    object: Literal["model"] = "model"
+    deleted: bool = True
+
+
+def _usable(key: ApiKey) -> QuerySet[ModelConfig]:
+    enabled = ModelConfig.objects.filter(enabled=True)
+    return enabled.filter(name__in=key.allowed_models) if key.allowed_models else enabled
+
+
+@router.get("", response=ModelList)
+def list_models(request: KeyedRequest) -> dict[str, Any]:
+    """The enabled models that this key may use."""
+    return {"data": _usable(request.auth)}
+
+
+@router.get("/{path:model}", response=Model)
+def retrieve_model(request: KeyedRequest, model: str) -> ModelConfig:
+    if (found := _usable(request.auth).filter(name=model).first()) is None:
+        raise no_such_model(model)
+    return found
+
+
+@router.delete("/{path:model}", response=ModelDeleted, auth=AdministratorKey())
+def delete_model(request: KeyedRequest, model: str) -> dict[str, Any]:
+    """For administrators. Its running jobs finish, its queued jobs fail, and its history stays."""
+    configuration.delete_model(retrieve_model(request, model))
+    return {"id": model}

@@ -1,0 +1,55 @@
+"""The answers of the completion routes, for OpenAPI. `appliance.openai.replies` makes them."""
+
+from typing import Literal
+
+from ninja import Schema
+
+
+class PromptTokensDetails(Schema):
+    cached_tokens: int
+
+
+class CompletionUsage(Schema):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class Choice(Schema):
+    index: int
+    logprobs: None
+    finish_reason: Literal["stop", "length"]
+
+
+class TextChoice(Choice):
+    text: str
+
+
+class Completion(Schema):
+    id: str
+    object: Literal["text_completion"]
+    created: int
+    model: str
+    choices: list[TextChoice]
+    usage: CompletionUsage
+
+
+class Answer(Schema):
+    role: Literal["assistant"]
+    content: str
+    refusal: None
+
+
+class ChatChoice(Choice):
+    message: Answer
+
+
+class ChatCompletion(Schema):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: CompletionUsage
+    metadata: dict[str, str] | None = None

@@ -1,0 +1,64 @@
+"""Server-sent events, and one job as a stream of them."""
+
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+from django.http import HttpRequest, StreamingHttpResponse
+from django.shortcuts import get_object_or_404
+from ninja.responses import NinjaJSONEncoder
+
+from appliance.errors import Refusal
+from appliance.models import Job
+from web.api.job_schemas import JobOut
+from web.database import in_own_thread
+from web.errors import refusal_body
+from web.following import BULKY, Delta, Done, Draft, Follower, Status
+from web.leaving import tie_to_request
+
+KEEPALIVE = ": waiting\n\n"
+CONTENT = {"text/event-stream": {"schema": {"type": "string"}}}  # for OpenAPI
+
+
+def frame(data: Any, **fields: str) -> str:
+    """In ASCII, since some readers break lines at Unicode's separators too."""
+    head = "".join(f"{name}: {value}\n" for name, value in fields.items())
+    return f"{head}data: {json.dumps(data, cls=NinjaJSONEncoder, separators=(',', ':'))}\n\n"
+
+
+def event_stream(frames: AsyncIterator[str]) -> StreamingHttpResponse:
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingHttpResponse(frames, content_type="text/event-stream", headers=headers)
+
+
+async def job_events(
+    request: HttpRequest, job_id: int, *, cancel_on_disconnect: bool = False
+) -> StreamingHttpResponse:
+    """The caller has checked who may see the job. A `Refusal` may come before the stream does."""
+
+    async def follow() -> Follower:
+        job = await in_own_thread(get_object_or_404, Job.objects.defer(*BULKY), pk=job_id)
+        return Follower([job], text=True, mark=request.headers.get("Last-Event-ID"))
+
+    follower = await (tie_to_request(request, follow()) if cancel_on_disconnect else follow())
+    await follower.require_worker()
+    return event_stream(_frames(follower))
+
+
+async def _frames(follower: Follower) -> AsyncIterator[str]:
+    yield frame({"status": follower.jobs[0].status}, event="status")
+    try:
+        async for event in follower.events():
+            match event:
+                case Status(_, status):
+                    yield frame({"status": status}, event="status")
+                case Delta(_, offset, text, mark):
+                    yield frame({"offset": offset, "text": text}, event="delta", id=mark)
+                case Draft(_, offset, tokens):
+                    yield frame({"offset": offset, "tokens": tokens}, event="draft")
+                case Done(_, job):
+                    yield frame(JobOut.from_orm(job).model_dump(), event="done")
+                case None:
+                    yield KEEPALIVE
+    except Refusal as error:
+        yield frame(refusal_body(error), event="error")
