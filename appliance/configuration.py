@@ -5,7 +5,7 @@ from django.db.models import F, ProtectedError, QuerySet
 
 from appliance import dispatch
 from appliance.errors import Conflict
-from appliance.models import CachePolicy, EngineState, ModelConfig
+from appliance.models import CachePolicy, EngineState, ModelConfig, PolicyRevision
 from inference.cache.config import TIERS
 from inference.checks import choose
 
@@ -39,6 +39,16 @@ def save_policy(policy: CachePolicy, *, author: str) -> None:
         policy.revisions.create(version=policy.version, settings=policy.settings(), author=author)
     policy.served_models.update(version=F("version") + 1)
     dispatch.refresh()
+
+
+@transaction.atomic
+def roll_back_policy(revision: PolicyRevision, *, author: str) -> CachePolicy:
+    """Saves an earlier version's settings as the next version, so that history only grows."""
+    policy = CachePolicy.objects.select_for_update(no_key=True).get(pk=revision.policy_id)
+    for name, value in revision.settings.items():
+        setattr(policy, name, value)
+    save_policy(policy, author=f"{author}, back to v{revision.version}")
+    return policy
 
 
 def delete_policy(policy: CachePolicy) -> None:

@@ -1,0 +1,92 @@
+"""A model's latest jobs, as the advisor replays them. It reads no prompt and no answer."""
+
+import math
+from dataclasses import dataclass
+from itertools import takewhile
+
+from django.db.models import QuerySet
+
+from appliance.advisor.replay import KEY_BYTES, Candidate, History, Visit
+from appliance.models import CachePolicy, Job, ModelConfig
+from inference.cache.config import TIERS
+from inference.cache.storage.url import parse_storage_url
+
+MAX_JOBS = 20_000
+MAX_PAGES = 200_000
+
+_COLUMNS = (
+    *("worker", "priority", "page_keys", "paging", "receipt"),
+    *("prompt_tokens", "completion_tokens", "started_at"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    history: History
+    current: Candidate  # the policy as it is now
+    hit_tokens: dict[str, int]  # what the jobs really got, by tier
+
+
+def replayable(model: ModelConfig) -> QuerySet[Job]:
+    """Newest first. A job with no output may have had its prompt only partly encoded."""
+    return Job.objects.filter(model=model, paging__isnull=False, completion_tokens__gt=0)
+
+
+def load(model: ModelConfig) -> Recording | None:
+    """None if no job has been recorded."""
+    if not (jobs := _latest(model)):
+        return None
+    paging, policy = jobs[0].paging, model.policy
+    jobs.sort(key=lambda job: (job.started_at, job.pk))
+    return Recording(
+        history=History(
+            visits=[_visit(job) for job in jobs],
+            page_size=paging["page_size"],
+            block_size=paging["block_size"],
+            page_bytes=paging["page_bytes"],
+            storage_pages=_storage_pages(policy, paging["page_bytes"]),
+        ),
+        current=Candidate(
+            eviction_policy=policy.eviction_policy,
+            write_policy=policy.write_policy,
+            device_tokens=policy.device_tokens or paging["device_tokens"],
+            host_tokens=policy.host_tokens,
+        ),
+        hit_tokens={t: sum(job.receipt["cached_tokens"][t] for job in jobs) for t in TIERS},
+    )
+
+
+def _latest(model: ModelConfig) -> list[Job]:
+    """Back to the limits, or to a change of what a page is."""
+    jobs: list[Job] = []
+    pages = 0
+
+    def wanted(job: Job) -> bool:
+        newest = jobs[0] if jobs else job
+        names = ("page_size", "block_size", "page_bytes")
+        return pages < MAX_PAGES and all(job.paging[n] == newest.paging[n] for n in names)
+
+    for job in takewhile(wanted, replayable(model).only(*_COLUMNS)[:MAX_JOBS].iterator(500)):
+        jobs.append(job)
+        pages += len(job.page_keys) // KEY_BYTES
+    return jobs
+
+
+def _visit(job: Job) -> Visit:
+    prompt, block = job.prompt_tokens, job.paging["block_size"]
+    last_block = (prompt + job.completion_tokens - 1) // block
+    return Visit(
+        worker=job.worker,
+        priority=job.priority,
+        keys=bytes(job.page_keys),
+        prompt_tokens=prompt,
+        reusable_tokens=prompt - job.receipt["missed_tokens"].get("partial_page", 0),
+        reached_tokens=min((last_block + 2) * block, prompt + job.paging["max_tokens"]),
+    )
+
+
+def _storage_pages(policy: CachePolicy, page_bytes: int) -> float:
+    if not policy.storage_url:
+        return 0
+    store = parse_storage_url(policy.storage_url)
+    return store.max_bytes // page_bytes if store.kind == "folder" else math.inf

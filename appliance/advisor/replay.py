@@ -1,0 +1,189 @@
+"""Runs recorded jobs through the engine's own cache, one after another. No Django, no torch.
+
+Only the copies are left out: they end at once and move no bytes. The cache hashes tokens, so each
+recorded 8-byte page key stands in for its page as two tokens.
+"""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inference.cache.config import TIERS, CacheConfig
+from inference.cache.keys import unpack_tokens
+from inference.cache.prefix import Acquired, PrefixCache
+
+KEY_BYTES = 8
+KEY_TOKENS = 2
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Visit:
+    """One job, as its worker's cache saw it."""
+
+    worker: str
+    priority: int
+    keys: bytes  # of its full pages: the prompt's, then the answer's
+    prompt_tokens: int
+    reusable_tokens: int  # less than the prompt by a partial page, or for shifted logits
+    reached_tokens: int  # that it took slots for: the prompt, the answer and a block to spare
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class History:
+    visits: Sequence[Visit]
+    page_size: int
+    block_size: int
+    page_bytes: int
+    storage_pages: float  # 0 without storage, infinite if its cap is not ours to know
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(visit.prompt_tokens for visit in self.visits)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Candidate:
+    """Named as the fields of a cache policy are."""
+
+    eviction_policy: str
+    write_policy: str
+    device_tokens: int
+    host_tokens: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tally:
+    hit_tokens: dict[str, int]  # by tier
+    written_bytes: dict[str, int]  # to host and to storage
+    evicted_pages: int
+
+
+@dataclass(slots=True)
+class _Done:
+    moved: int
+    found: int | None = None
+    failed: bool = False
+
+    def done(self) -> bool:
+        return True
+
+    def cancel(self) -> None:
+        pass
+
+
+class _Instant:
+    """The copier and the store. When full, the store drops the least recently used, tails first."""
+
+    page_bytes = 0
+
+    def __init__(self, capacity: float) -> None:
+        self._capacity = capacity
+        self._stored: OrderedDict[bytes, None] = OrderedDict()
+        self.written = 0
+
+    def copy(self, source: str, source_slots: Sequence[int], target_slots: Sequence[int]) -> _Done:
+        return _Done(len(source_slots))
+
+    def find(self, chain: Sequence[bytes], start: int) -> _Done:
+        lacking = (n for n in range(start, len(chain)) if chain[n] not in self._stored)
+        return _Done(0, found=next(lacking, len(chain)))
+
+    def read(self, chain: Sequence[bytes], tier: str, slots: Sequence[int]) -> _Done:
+        start = len(chain) - len(slots)
+        found = self.find(chain, start).found or 0
+        if found > start:
+            self._use(chain[:found])
+        return _Done(found - start, found)
+
+    def write(self, chain: Sequence[bytes], tier: str, slots: Sequence[int]) -> _Done:
+        start = len(chain) - len(slots)
+        if start and chain[start - 1] not in self._stored:
+            return _Done(0, found=0)
+        self.written += sum(key not in self._stored for key in chain[start:])
+        self._use(chain)
+        return _Done(len(slots))
+
+    def clear(self) -> _Done:
+        self._stored.clear()
+        return _Done(0)
+
+    def close(self) -> None:
+        pass
+
+    def _use(self, chain: Sequence[bytes]) -> None:
+        for key in reversed(chain):
+            self._stored[key] = None
+            self._stored.move_to_end(key)
+        while len(self._stored) > self._capacity:
+            self._stored.popitem(last=False)
+
+
+class Replay:
+    """Each worker has memory tiers of its own, empty at first. All share the storage."""
+
+    def __init__(self, history: History, candidate: Candidate) -> None:
+        self._history = history
+        self._candidate = candidate
+        self._world = _Instant(history.storage_pages)
+        self._caches: dict[str, PrefixCache] = {}
+
+    def run(self) -> Tally:
+        hits = Counter(dict.fromkeys(TIERS, 0))
+        for visit in self._history.visits:
+            hits.update(self.serve(visit))
+        caches = self._caches.values()
+        for cache in caches:
+            cache.close()  # write_back has only put its writes to storage off
+        written = {
+            "host": sum(cache.host.pages["written"] for cache in caches),
+            "storage": self._world.written,
+        }
+        return Tally(
+            hit_tokens=dict(hits),
+            written_bytes={tier: n * self._history.page_bytes for tier, n in written.items()},
+            evicted_pages=sum(
+                tier.pages["evicted"] for cache in caches for tier in (cache.device, cache.host)
+            ),
+        )
+
+    def serve(self, visit: Visit) -> dict[str, int]:
+        """Makes the scheduler's calls in the scheduler's order. Returns the hits by tier."""
+        cache = self._caches.get(visit.worker) or self._open(visit.worker)
+        size, block = self._history.page_size, self._history.block_size
+        tokens = unpack_tokens(visit.keys)
+        prompt_pages, rest = divmod(visit.prompt_tokens, size)
+        lease = cache.lease(
+            tokens[: prompt_pages * KEY_TOKENS] + (0,) * bool(rest),
+            reusable=visit.reusable_tokens // size * KEY_TOKENS,
+            priority=visit.priority,
+        )
+        if cache.acquire(lease) is Acquired.READY:
+            for pages in range(prompt_pages, len(visit.keys) // KEY_BYTES + 1):
+                # While a block is denoised, the one after it has a slot already.
+                denoising = max(visit.prompt_tokens, pages * size) // block
+                cache.grow(lease, self._pages(min((denoising + 2) * block, visit.reached_tokens)))
+                if pages <= len(lease.slots):
+                    cache.publish(lease, tokens, pages * KEY_TOKENS)
+                cache.poll()
+            cache.grow(lease, self._pages(visit.reached_tokens))
+        cache.release(lease)
+        cache.poll()
+        return {tier: hits // KEY_TOKENS * size for tier, hits in lease.cached_tokens.items()}
+
+    def _pages(self, tokens: int) -> int:
+        return math.ceil(tokens / self._history.page_size)
+
+    def _open(self, worker: str) -> PrefixCache:
+        candidate, size = self._candidate, self._history.page_size
+        self._caches[worker] = PrefixCache(
+            CacheConfig(
+                eviction_policy=candidate.eviction_policy, write_policy=candidate.write_policy
+            ),
+            page_size=KEY_TOKENS,
+            device_slots=candidate.device_tokens // size,
+            host_slots=candidate.host_tokens // size,
+            copier=self._world,
+            storage=self._world if self._history.storage_pages else None,
+        )
+        return self._caches[worker]

@@ -1,0 +1,80 @@
+"""Replays a history under many settings, in a process of its own. No Django, no torch.
+
+A replay is pure Python, so on a thread it would hold the interpreter against the other tasks.
+"""
+
+import pickle
+import subprocess
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from appliance.advisor.replay import Candidate, History, Replay, Tally
+from inference.cache.config import EVICTION_POLICIES, WRITE_POLICIES
+
+MAX_POOL_TOKENS = 2**31 - 1  # what a policy's column holds
+
+
+def candidates(history: History, current: Candidate, *, device_can_grow: bool) -> list[Candidate]:
+    """Every pair of policies at each of several sizes. `current` comes first, then its size."""
+    device, host = current.device_tokens, current.host_tokens
+    longest = max(visit.reached_tokens for visit in history.visits)
+    hosts = (2 * host, 4 * host, host // 2) if host else (2 * device, 4 * device, 8 * device)
+    sizes = [(device, host), *((device, tokens) for tokens in hosts)]
+    if device_can_grow:
+        sizes.append((2 * device, host))
+    if device // 2 // history.page_size * history.page_size >= longest:
+        sizes.append((device // 2, host))
+    found = [current]
+    for (device, host), write, eviction in product(sizes, WRITE_POLICIES, EVICTION_POLICIES):
+        if max(device, host) <= MAX_POOL_TOKENS:
+            found.append(
+                Candidate(
+                    eviction_policy=eviction,
+                    write_policy=write,
+                    device_tokens=device,
+                    host_tokens=host,
+                )
+            )
+    return list(dict.fromkeys(found))
+
+
+def sweep(history: History, tried: Sequence[Candidate]) -> Generator[Tally, None, None]:
+    """One tally for each candidate. Closing the iterator ends the process."""
+    command, root = [sys.executable, "-m", __name__], Path(__file__).parents[2]
+    with subprocess.Popen(
+        command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        assert child.stdin and child.stdout
+        try:
+            pickle.dump((history, tried), child.stdin)
+            child.stdin.close()
+            for _ in tried:
+                yield pickle.load(child.stdout)
+        except (EOFError, BrokenPipeError):
+            raise RuntimeError(f"the replay ended with status {child.wait()}") from None
+        finally:
+            child.kill()
+
+
+def _tallies(history: History, tried: Sequence[Candidate]) -> Iterator[Tally]:
+    known: dict[Candidate, Tally] = {}
+    for candidate in tried:
+        if not candidate.host_tokens and not history.storage_pages:
+            candidate = replace(candidate, write_policy="")  # there is nowhere to write
+        any_eviction = replace(candidate, eviction_policy="")
+        tally = known.get(candidate) or known.get(any_eviction)
+        if tally is None:
+            runnable = replace(candidate, write_policy=candidate.write_policy or WRITE_POLICIES[0])
+            tally = Replay(history, runnable).run()
+            known[candidate if tally.evicted_pages else any_eviction] = tally
+        yield tally
+
+
+if __name__ == "__main__":
+    # If the parent dies, the next write fails and ends this process too.
+    for each in _tallies(*pickle.load(sys.stdin.buffer)):
+        pickle.dump(each, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
