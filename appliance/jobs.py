@@ -31,8 +31,9 @@ from inference.results import FinishReason
 
 logger = logging.getLogger(__name__)
 
-# After this many lost attempts a job may be what kills its workers, so it runs alone.
-SUSPECT_AFTER = 2
+# After this many lost attempts a job may be what kills its workers, so it runs alone. Its last
+# attempt always does, or it could take its neighbours with it.
+SUSPECT_AFTER = min(2, settings.MAX_ATTEMPTS - 1)
 LOWEST_PRIORITY = -(2**15)
 
 

@@ -26,7 +26,7 @@ POLL_SECONDS = environment.number("MASKFALL_POLL_SECONDS", 1)
 DRAIN_SECONDS = environment.number("MASKFALL_DRAIN_SECONDS", 10)
 # An engine that spends this long on one pass has hung.
 STALL_SECONDS = environment.number("MASKFALL_STALL_SECONDS", 300, least=1)
-MAX_ATTEMPTS = int(environment.number("MASKFALL_MAX_ATTEMPTS", 4, least=1))
+MAX_ATTEMPTS = int(environment.number("MASKFALL_MAX_ATTEMPTS", 4, least=2))
 MAX_QUEUED_JOBS = int(environment.number("MASKFALL_MAX_QUEUED_JOBS", 10_000, least=1))
 # For this long only the worker that holds a job's prefix may claim it. 0 ignores prefixes.
 HEAD_START_SECONDS = environment.number("MASKFALL_HEAD_START_SECONDS", 0.5)

@@ -102,6 +102,7 @@ class EngineState(models.Model):
     jobs = models.PositiveIntegerField(default=0)  # claimed and unfinished
     stats = models.JSONField(default=dict)  # an EngineStats
     totals = models.JSONField(default=dict)  # summed over the results since it loaded
+    recent = models.JSONField(default=dict)  # rates over the last few seconds
 
     objects = EngineQuerySet.as_manager()
 

@@ -1,5 +1,6 @@
 """What one engine has done: totals since it loaded for /metrics, and readings for the charts."""
 
+import time
 from collections import defaultdict
 
 from appliance import series
@@ -11,7 +12,9 @@ from inference.results import EngineStats, FinishReason, Result
 class Meter:
     def __init__(self, worker: str) -> None:
         self.totals: defaultdict[str, float] = defaultdict(int)
+        self.recent: dict[str, float] = {}
         self._worker = worker
+        self._recorded_at = time.monotonic()
         self._recorded: dict[str, float] = {}
 
     def count_refusal(self) -> None:
@@ -58,4 +61,18 @@ class Meter:
             reading[f"{tier}_used"] = stats.cache[tier]["used_tokens"]
             reading[f"{tier}_capacity"] = stats.cache[tier]["capacity_tokens"]
         series.record(model_name, self._worker, reading)
-        self._recorded = sums
+        now = time.monotonic()
+        self._update_recent(reading, now - self._recorded_at)
+        self._recorded, self._recorded_at = sums, now
+
+    def _update_recent(self, reading: dict[str, float], seconds: float) -> None:
+        """While nothing happens, a ratio keeps its last value."""
+        hits = sum(reading[f"{tier}_hits"] for tier in TIERS)
+        for name, part, whole in (
+            ("gen_throughput", reading["filled_tokens"], seconds),
+            ("cache_hit_rate", hits, reading["prompt_tokens"]),
+            ("tokens_per_pass", reading["filled_tokens"], reading["denoise_passes"]),
+            ("passes_per_block", reading["denoise_passes"], reading["blocks"]),
+        ):
+            if whole:
+                self.recent[name] = part / whole

@@ -160,6 +160,7 @@ class ServedModel:
             jobs=len(self.held),
             stats=asdict(stats) if stats else {},
             totals=self._meter.totals,
+            recent=self._meter.recent,
         )
 
 

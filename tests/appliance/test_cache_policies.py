@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from appliance.models import Job
+from tests.appliance.support import metric
 from tests.stack.clients import LONG, wait_for
 
 PAGE = 32
@@ -29,13 +29,6 @@ def hits(job):
 
 def change(api, name, **settings):
     return api.ok("PATCH", f"/api/policies/{name}", settings)
-
-
-def metric(api, name, **labels):
-    for family in text_string_to_metric_families(api.get("/metrics").text):
-        for sample in family.samples:
-            if sample.name == f"maskfall_{name}" and labels.items() <= sample.labels.items():
-                return sample.value
 
 
 def test_flushing_each_tier_uncovers_the_next_and_receipts_and_metrics_say_so(api, tiered):
@@ -155,12 +148,3 @@ def test_pages_are_shared_only_within_one_namespace_and_salt(new_client):
     stranger = new_client(cache_namespace="a")
     assert [cached(stranger, salt) for salt in (None, "b", "bc", stored_salt)] == [0] * 4
     assert [cached(new_client()), cached(new_client())] == [0, 0]
-
-
-def test_metrics_show_the_depth_and_age_of_a_queue(api, add_model):
-    model = add_model(workers=["absent"], wait=False)
-    assert metric(api, "num_queue_reqs", model_name=model) == 0
-    api.submit(model), api.submit(model)
-    assert metric(api, "num_queue_reqs", model_name=model) == 2
-    assert metric(api, "queue_age_seconds", model_name=model) > 0
-    assert metric(api, "worker_up", worker="main") == 1

@@ -1,14 +1,17 @@
 import json
 import stat
+import subprocess
+import sys
 
 import pytest
 from django.contrib.auth.models import User
 from django.core.exceptions import ImproperlyConfigured
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 
 from appliance import environment
 from appliance.storage_urls import redact, scrub
 from tests.services import scratch_database
+from tests.stack.processes import ROOT
 
 
 def test_no_migration_is_missing(stack):
@@ -33,6 +36,15 @@ def test_an_unreachable_database_is_reported_without_its_password(stack, tmp_pat
     error = stack.manage("beat", check=False, DATABASE_URL=url).stderr
     assert "Cannot reach the Postgres of DATABASE_URL" in error
     assert "hunter2" not in error
+
+
+def test_a_worker_with_a_celery_pool_is_refused_with_advice():
+    with pytest.raises(CommandError, match=r"forks break CUDA.*a worker for each GPU"):
+        call_command("worker", "--pool", "prefork")
+    argv = [sys.executable, "-m", "celery", "-A", "appliance.celery", "worker", "-P", "prefork"]
+    done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert "Run `maskfall worker`" in done.stderr
 
 
 def test_the_secret_key_is_made_once_and_kept_private(tmp_path, monkeypatch):

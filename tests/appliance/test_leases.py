@@ -9,9 +9,9 @@ from django.db import connection
 from django.utils import timezone
 
 from appliance import jobs
-from appliance.door import Submission
 from appliance.models import Job, ModelConfig
 from appliance.outcomes import Outcome
+from tests.appliance.support import enqueue
 from tests.stack.clients import wait_for
 
 
@@ -24,7 +24,7 @@ def model(add_model):
 
 
 def submit(model, **fields):
-    return jobs.submit_job(model.name, Submission(prompt="Water", **fields), None).pk
+    return enqueue(model.name, **fields).pk
 
 
 def claim(model, count=10, idle=True, **options):

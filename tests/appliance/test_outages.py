@@ -29,7 +29,7 @@ def api(own_stack):
 @pytest.fixture
 def worker(own_stack, api):
     if "only" not in own_stack.roles:
-        own_stack.start_worker("only")
+        own_stack.start_worker("only", MASKFALL_LEASE_SECONDS=4)
         api.add_model("tiny")
     return own_stack.roles["only"]
 
@@ -51,14 +51,25 @@ def test_with_no_worker_it_is_not_ready_and_beat_still_enforces_deadlines(own_st
     assert beat.stop() == 0
 
 
-def test_without_redis_a_job_is_accepted_and_found_by_polling(servers, api, worker):
+def test_without_redis_a_worker_polls_and_shows_as_unhealthy_until_it_consumes_again(
+    servers, api, worker
+):
+    def status():
+        return api.ok("GET", "/api/workers/only")["status"]
+
     _, redis = servers
     redis.kill()
     assert failing_checks(api) == ["broker"]
     assert api.run()["text"]
-    redis.start()
-    wait_for(lambda: api.get("/readyz").is_success)
-    assert api.run()["text"]
+    wait_for(lambda: status() == "unhealthy")
+    assert 'maskfall_worker_consuming{worker="only"} 0.0' in api.get("/metrics").text
+
+    queued = []
+    for restart in (redis.start, redis.kill, redis.start):
+        queued += [api.submit() for _ in range(3)]
+        restart()
+    assert {api.wait(job)["status"] for job in queued} == {"succeeded"}
+    wait_for(lambda: status() == "running" and api.get("/readyz").is_success)
 
 
 def test_a_result_made_while_postgres_is_down_is_kept_until_it_is_back(servers, api, worker):

@@ -1,8 +1,12 @@
 """Real worker processes that are stopped, killed, frozen and broken."""
 
+from datetime import timedelta
+
 import pytest
+from django.db.models import F
 
 from appliance.errors import Conflict
+from appliance.launcher.supervisor import Supervisor
 from appliance.models import Job
 from appliance.worker.device import find_device
 from appliance.worker.presence import Presence
@@ -59,11 +63,16 @@ def test_the_name_of_a_running_worker_cannot_be_taken(api):
     assert api.run()["receipt"]["worker"] == "main"
 
 
-def test_a_worker_frozen_past_its_lease_cannot_overwrite_the_result(
+def test_a_job_may_outlast_its_lease_but_a_frozen_worker_cannot_overwrite_the_result(
     api, add_model, start_worker, name
 ):
-    worker = start_worker(name, MASKFALL_LEASE_SECONDS=1.5)
+    worker = start_worker(name, MASKFALL_LEASE_SECONDS=2)
     model = add_model(workers=[name])
+    long = api.wait(api.submit(model, **LONG), "running")
+    past_one_lease = F("started_at") + timedelta(seconds=4)
+    wait_for(Job.objects.filter(pk=long["id"], lease_expires_at__gt=past_one_lease).exists)
+    assert api.cancel(long)["attempt"] == 1
+
     job = api.wait(api.submit(model, **MEDIUM), "running")
     worker.freeze()
     move_to_main(api, model)
@@ -76,28 +85,38 @@ def test_a_worker_frozen_past_its_lease_cannot_overwrite_the_result(
     assert worker.stop() == 0
 
 
-@pytest.mark.parametrize(
-    ("fault", "error"),
-    [("raise RuntimeError('CUDA error')", "CUDA error"), ("time.sleep(600)", "on one pass")],
-    ids=["raises", "hangs"],
-)
-def test_a_worker_whose_engine_breaks_leaves_service_and_its_job_runs_elsewhere(
-    api, add_model, start_worker, name, fault, error
-):
-    prelude = f"""
+# The engine raises, then hangs, then raises again, while it holds the job with the seed 666.
+POISON = """
 import time
 from inference.engine import Engine
 def step(engine, step=Engine.step):
-    if engine.busy:
-        {fault}
+    for request in engine._requests.values():
+        if request.decoding.seed == 666:
+            time.sleep(600 if request.id.endswith(".2") else 0)
+            raise RuntimeError("CUDA error")
     return step(engine)
 Engine.step = step
 """
-    worker = start_worker(name, prelude=prelude, MASKFALL_STALL_SECONDS=1)
-    model = add_model(workers=[name])
-    job = api.submit(model)
-    assert worker.wait() == 1
-    assert error in api.ok("GET", f"/api/workers/{name}")["error"]
-    assert (api.job(job)["status"], lost_attempts(job)) == ("queued", 1)
-    move_to_main(api, model)
-    assert api.wait(job)["status"] == "succeeded"
+
+
+def test_a_job_that_breaks_its_engine_fails_alone_and_the_worker_is_restarted_each_time(
+    api, add_model, start_worker, name
+):
+    model = add_model(workers=[name], wait=False)
+    before, poison, after = (api.submit(model, seed=seed) for seed in (1, 666, 1))
+    worker = start_worker(name, prelude=POISON, MASKFALL_STALL_SECONDS=2, MASKFALL_MAX_ATTEMPTS=3)
+    supervisor, errors = Supervisor([worker]), []
+    for _ in range(3):
+        assert worker.wait() == 1
+        stopped = api.ok("GET", f"/api/workers/{name}")
+        assert (stopped["status"], stopped["engines"]) == ("stopped", [])
+        errors.append(stopped["error"])
+        wait_for(lambda: supervisor.tend() or worker.process)
+
+    assert ["CUDA error" in error for error in errors] == [True, False, True]
+    assert "on one pass" in errors[1]
+    poison = api.job(poison)
+    assert (poison["error"]["code"], poison["attempt"]) == ("attempts_exhausted", 3)
+    cold = api.run("tiny", seed=1)
+    assert [api.wait(job)["output_ids"] for job in (before, after)] == [cold["output_ids"]] * 2
+    assert f"job {poison['id']} is failed" in worker.log.read_text()

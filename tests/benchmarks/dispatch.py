@@ -1,92 +1,104 @@
-# ruff: noqa: E402
-"""What the appliance costs an engine: python -m tests.bench_dispatch
+"""What the appliance costs an engine: python -m tests.benchmarks.dispatch
 
 A tiny model on one CPU thread with short answers ends many jobs a second, so any overhead shows.
-The run uses a Postgres and a Redis of its own.
+A worker with a backlog and an engine alone take turns of about a second, the other standing still,
+so that a change in the machine's speed meets both. Each figure is the median over the pairs.
 """
 
 import argparse
-import json
+import gc
+import itertools
 import os
 import random
 import re
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
-from tests.stack.orm import connected_to, set_up_django
-
-set_up_django()
-
+import numpy as np
+import psutil
 import torch
-from django.db.models import Max, Sum
 
-from appliance import jobs
+from appliance import intake
 from appliance.door import Submission
 from appliance.models import Job, ModelConfig
-from appliance.models.job import UNFINISHED
 from appliance.options import to_decoding
+from appliance.streams import Feed
 from inference.engine import Engine
-from tests.services import private_postgres, private_redis
-from tests.stack.processes import Stack
+from tests.benchmarks.harness import private_stack, report
 
 IN_FLIGHT = 256
-# Makes the worker log the moment at which a job of priority 1 reaches its engine.
-STOPWATCH = """
-import time
+TURN_SECONDS = 0.95  # so that a turn has one heartbeat, as a second of work would
+# Makes the worker log when a job of priority 1 reaches its engine, and count in a shared file.
+PROBES = """
+import os, threading, time, numpy
 from inference.engine import Engine
+counts = numpy.memmap(os.environ["COUNTS"], "int64").view(numpy.ndarray)
 def submit(engine, *args, submit=Engine.submit, **options):
     if options["priority"] == 1:
         print("reached the engine at", time.time(), flush=True)
     return submit(engine, *args, **options)
-Engine.submit = submit
+def step(engine, step=Engine.step):
+    counts[:] = engine._counts["passes"], engine._counts["filled_tokens"], threading.get_native_id()
+    return step(engine)
+Engine.submit, Engine.step = submit, step
 """
 
 
-def workload(count, seed):
+def workload():
     """Prompts of 32 random tokens, and answers of 16 to 48 at one token a pass."""
-    rng = random.Random(seed)
-    return [
-        (
-            [rng.randrange(256) for _ in range(32)],
-            {"max_tokens": rng.randint(16, 48), "ignore_eos": True, "threshold": 1},
-        )
-        for _ in range(count)
-    ]
+    rng = random.Random(0)
+    while True:
+        options = {"max_tokens": rng.randint(16, 48), "ignore_eos": True, "threshold": 1}
+        yield rng.choices(range(256), k=32), options
 
 
-def drain_alone(engine, work):
-    before, began = engine.stats().passes, time.time()
-    results = engine.generate(
-        [ids for ids, _ in work], [to_decoding(options) for _, options in work]
-    )
-    seconds = time.time() - began
-    return rates(engine.stats().passes - before, sum(len(r.output_ids) for r in results), seconds)
+class Alone:
+    def __init__(self, engine):
+        self._engine, self._work, self._held = engine, workload(), 0
+
+    def turn(self):
+        engine, before, began = self._engine, self._engine.stats(), time.perf_counter()
+        while (seconds := time.perf_counter() - began) < TURN_SECONDS:
+            for prompt, options in itertools.islice(self._work, IN_FLIGHT * 9 // 8 - self._held):
+                engine.submit(prompt, to_decoding(options))
+                self._held += 1
+            self._held -= sum(update.result is not None for update in engine.step())
+        after = engine.stats()
+        return {
+            "passes_per_s": (after.passes - before.passes) / seconds,
+            "tokens_per_s": (after.filled_tokens - before.filled_tokens) / seconds,
+        }
 
 
-def drain_queue(stack, worker, work):
-    """The worker is frozen while the queue fills, so it meets every job's Celery message too."""
+class Queued:
+    def __init__(self, worker, counts, feed):
+        self._worker, self._counts, self._feed = worker, counts, feed
+        self._work, self._backlog = workload(), 6 * IN_FLIGHT
 
-    def passes():
-        time.sleep(1.5)  # until the next heartbeat has reported
-        return stack.api.wait_ready("tiny")[0]["stats"]["passes"]
+    def turn(self):
+        wanted = self._backlog - Job.objects.filter(status="queued").count()
+        work = list(itertools.islice(self._work, wanted))
+        for start in range(0, wanted, 32):
+            some = [Submission(prompt=p, options=o) for p, o in work[start : start + 32]]
+            intake.submit_choices("tiny", some, None, self._feed)
+        before, began = self._read(), time.perf_counter()
+        self._worker.thaw()
+        time.sleep(TURN_SECONDS)
+        self._worker.freeze()
+        seconds = time.perf_counter() - began
+        passes, tokens, engine_cpu, all_cpu = self._read() - before
+        self._backlog = max(self._backlog, int(tokens) // 16)  # two turns' worth
+        return {
+            "passes_per_s": passes / seconds,
+            "tokens_per_s": tokens / seconds,
+            "engine_share_of_cpu": engine_cpu / all_cpu,
+        }
 
-    before = passes()
-    worker.freeze()
-    ids = [jobs.submit_job("tiny", Submission(prompt=p, options=o), None).pk for p, o in work]
-    rows = Job.objects.filter(pk__gte=ids[0])
-    began = time.time()
-    worker.thaw()
-    while rows.filter(status__in=UNFINISHED).exists():
-        time.sleep(0.5)
-    assert rows.filter(status=Job.Status.SUCCEEDED, attempt=1).count() == len(work)
-    end = rows.aggregate(at=Max("finished_at"), tokens=Sum("completion_tokens"))
-    return rates(passes() - before, end["tokens"], end["at"].timestamp() - began)
-
-
-def rates(passes, tokens, seconds):
-    return {"passes_per_s": passes / seconds, "tokens_per_s": tokens / seconds}
+    def _read(self):
+        threads = psutil.Process(self._worker.process.pid).threads()
+        cpu = {thread.id: thread.user_time + thread.system_time for thread in threads}
+        passes, tokens, engine_thread = self._counts
+        return np.array([passes, tokens, cpu[engine_thread], sum(cpu.values())])
 
 
 def idle_latencies_ms(stack, worker, count):
@@ -95,35 +107,42 @@ def idle_latencies_ms(stack, worker, count):
     for _ in range(count):
         sent.append(time.time())
         job = stack.api.submit(max_tokens=1, priority=1)
-        time.sleep(0.1)  # polling at once would compete for the cores
+        time.sleep(0.05)  # polling at once would compete for the cores
         stack.api.wait(job)
     reached = re.findall(r"reached the engine at (\S+)", worker.log.read_text())
     return [1000 * (float(end) - start) for start, end in zip(sent, reached, strict=True)]
 
 
 def measure(stack, options):
-    worker = stack.start_worker("bench", prelude=STOPWATCH, MASKFALL_POLL_SECONDS=0)
+    counts = np.memmap(stack.folder / "counts", "int64", "w+", shape=3)
+    worker = stack.start_worker("bench", prelude=PROBES, COUNTS=counts.filename)
     stack.api.add_model("tiny", max_running_requests=IN_FLIGHT, cache={"device_tokens": 131_072})
     latencies = idle_latencies_ms(stack, worker, options.submits)
+    worker.freeze()
     torch.set_num_threads(1)
-    rounds = []
     with Engine(ModelConfig.objects.get(name="tiny").engine_config("cpu")) as engine:
-        for seed in range(options.rounds):
-            work = workload(options.jobs, seed)
-            rounds.append(
-                {"alone": drain_alone(engine, work), "queue": drain_queue(stack, worker, work)}
-            )
+        gc.freeze()  # as a worker does
+        alone, queued = Alone(engine), Queued(worker, counts, Feed[options.feed.upper()])
+        _, *pairs = [(alone.turn(), queued.turn()) for _ in range(1 + options.pairs)]
+    assert not Job.objects.filter(attempt__gt=1).exists()
+    assert not Job.objects.filter(status="failed").exists()
 
-    def share(rate):
-        return statistics.median(each["queue"][rate] / each["alone"][rate] for each in rounds)
+    def quartiles(rate):
+        shares = [through[rate] / direct[rate] for direct, through in pairs]
+        return dict(zip(("p25", "median", "p75"), statistics.quantiles(shares), strict=True))
+
+    def medians(turns):
+        return {name: statistics.median(turn[name] for turn in turns) for name in turns[0]}
 
     return {
         "cores": len(os.sched_getaffinity(0)),
-        "jobs": options.jobs,
+        "load_average": os.getloadavg()[0],
         "in_flight": IN_FLIGHT,
-        "rounds": rounds,
-        "share_of_pass_rate": share("passes_per_s"),
-        "share_of_token_rate": share("tokens_per_s"),
+        "feed": options.feed,
+        "alone": medians([direct for direct, _ in pairs]),
+        "queued": medians([through for _, through in pairs]),
+        "share_of_pass_rate": quartiles("passes_per_s"),
+        "share_of_token_rate": quartiles("tokens_per_s"),
         "idle_submit_median_ms": statistics.median(latencies),
         "idle_submit_p90_ms": statistics.quantiles(latencies, n=10)[-1],
     }
@@ -131,19 +150,17 @@ def measure(stack, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=1024, help="in each round's queue")
-    parser.add_argument("--rounds", type=int, default=3, help="of the engine alone, then the queue")
-    parser.add_argument("--submits", type=int, default=60, help="to an idle worker")
+    parser.add_argument("--pairs", type=int, default=13, help="of turns, after one to warm up")
+    parser.add_argument("--submits", type=int, default=40, help="to an idle worker")
+    parser.add_argument(
+        "--feed",
+        choices=("text", "end", "none"),
+        default="text",
+        help="what the worker publishes: text for the job API, none for a batch",
+    )
     options = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        private_postgres() as postgres,
-        private_redis() as redis,
-        Stack(postgres.url, redis.url, Path(folder), MASKFALL_LEASE_SECONDS=600) as stack,
-        connected_to(stack),
-    ):
-        report = json.dumps(measure(stack, options), indent=2)
-    print(re.sub(r"(\.\d{3})\d+", r"\1", report))
+    with private_stack(MASKFALL_LEASE_SECONDS=600, MASKFALL_POLL_SECONDS=0) as stack:
+        report(measure(stack, options))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ class Role:
     """One process. Its output goes to `log`, which a restart appends to."""
 
     def __init__(self, argv, env, log):
-        self.argv, self.env, self.log = argv, env, log
+        self.name, self.argv, self.env, self.log = log.stem, argv, env, log
         self.start()
 
     def start(self):

@@ -1,5 +1,5 @@
 import os
-from argparse import ArgumentParser
+from argparse import SUPPRESS, ArgumentParser
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -18,8 +18,15 @@ class Command(BaseCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
         parser.add_argument("--name", help="unique among workers; by default HOST-DEVICE")
+        # Those who know Celery will try these, and get a reason.
+        parser.add_argument("-P", "--pool", "-c", "--concurrency", dest="pool", help=SUPPRESS)
 
     def handle(self, *args: Any, device: str, name: str | None, **options: Any) -> None:
+        if options["pool"] is not None:
+            raise CommandError(
+                "A worker has no pool to choose: forks break CUDA, and its engine batches the "
+                "jobs. Start a worker for each GPU, and set a model's max_running_requests."
+            )
         require_database()
         # Read when torch loads. Threads that spin would fight Postgres and web for the cores.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
