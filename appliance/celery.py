@@ -1,20 +1,38 @@
 """The Celery app, its queues and the names of its tasks."""
 
+import logging
 import threading
+from typing import Any
 
 from celery import Celery
+from django.apps import apps
 from django.conf import settings
+from django.db import transaction
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+logger = logging.getLogger(__name__)
 
 DISPATCH = "maskfall.dispatch"
 REFRESH = "maskfall.refresh"
 SWEEP = "maskfall.sweep"
+TICK = "maskfall.tick"
+UPKEEP = "maskfall.upkeep"
+ADVANCE = "maskfall.advance"
+ADVISE = "maskfall.advise"
+PERIODS = {TICK: 1, SWEEP: 2, UPKEEP: 5}  # in seconds
 # Served by `beat`, so that housekeeping never competes with an engine for the interpreter.
 CONTROL_QUEUE = "maskfall.control"
+WRONG_POOL = (
+    "Do not start Maskfall through Celery's command: its fork pool breaks CUDA, and no pool can "
+    "stop a running job. Run `maskfall worker` for each GPU, and `maskfall beat`."
+)
 
-# Without the Django fixup, which would run the system checks and so import the web layer.
-app = Celery("maskfall", fixups=[], include=["appliance.tasks"])
-app.add_defaults(
-    lambda: {
+
+def _configuration() -> dict[str, Any]:
+    if not apps.apps_ready:  # only Celery's own command line gets here without Django
+        raise SystemExit(WRONG_POOL)
+    return {
         "broker_url": settings.BROKER_URL,
         "broker_connection_max_retries": None,
         "broker_connection_retry_on_startup": True,
@@ -29,13 +47,32 @@ app.add_defaults(
         "task_default_queue": CONTROL_QUEUE,
         "task_ignore_result": True,
         "worker_enable_remote_control": False,
-        "beat_schedule": {"sweep": {"task": SWEEP, "schedule": 2, "options": {"expires": 2}}},
+        "beat_schedule": {
+            task: {"task": task, "schedule": seconds, "options": {"expires": 2 * seconds}}
+            for task, seconds in PERIODS.items()
+        },
     }
-)
+
+
+# Without the Django fixup, which would run the system checks and so import the web layer.
+app = Celery("maskfall", fixups=[], include=["appliance.tasks"])
+app.add_defaults(_configuration)
 
 
 def worker_queue(name: str) -> str:
     return f"maskfall.worker.{name}"
+
+
+def send(task: str, *args: int) -> None:
+    """Hands a task to `beat` once the transaction commits. If it is lost, a tick makes up."""
+
+    def publish() -> None:
+        try:
+            app.send_task(task, args, expires=60, retry=False)
+        except (OperationalError, RedisError) as error:
+            logger.warning("Redis is unreachable, so %s waits for a tick: %s", task, error)
+
+    transaction.on_commit(publish)
 
 
 def consume(queue: str, *, pool: str, concurrency: int = 1) -> threading.Thread:

@@ -1,10 +1,37 @@
-"""Celery tasks. Each is a thin door, and none waits for a generation."""
+"""Celery tasks. Each is a thin door, and none waits for a generation or for long work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from django.db import close_old_connections
+from django.utils import timezone
 
-from appliance import jobs
-from appliance.celery import DISPATCH, REFRESH, SWEEP, app
+from appliance import jobs, schedules, upkeep, webhooks
+from appliance.advisor import runs
+from appliance.background import Lane
+from appliance.batches import files, steps
+from appliance.celery import ADVANCE, ADVISE, DISPATCH, REFRESH, SWEEP, TICK, UPKEEP, app
 from appliance.worker.doorbell import doorbell
+
+_batches = Lane(steps.advance, threads=2)
+_webhooks = Lane(webhooks.deliver, threads=4)
+_advice = Lane(runs.work)
+
+
+@contextmanager
+def _database() -> Iterator[None]:
+    try:
+        yield
+    finally:
+        close_old_connections()
+
+
+def _tend() -> None:
+    upkeep.tend()
+    files.purge()
+
+
+_upkeep = Lane(_tend)
 
 
 @app.task(name=DISPATCH)
@@ -19,7 +46,33 @@ def refresh() -> None:
 
 @app.task(name=SWEEP)
 def sweep() -> None:
-    try:
+    with _database():
         jobs.sweep_jobs()
-    finally:
-        close_old_connections()
+
+
+@app.task(name=TICK)
+def tick() -> None:
+    """Offers all the work that Postgres holds, so that no lost message matters."""
+    with _database():
+        for batch_id in steps.unfinished():
+            _batches.offer(batch_id)
+        for run_id in webhooks.due().values_list("pk", flat=True):
+            _webhooks.offer(run_id)
+        for advice_id in runs.pending():
+            _advice.offer(advice_id)
+        schedules.run_due(timezone.now())
+
+
+@app.task(name=UPKEEP)
+def tend() -> None:
+    _upkeep.offer()
+
+
+@app.task(name=ADVANCE)
+def advance(batch_id: int) -> None:
+    _batches.offer(batch_id)
+
+
+@app.task(name=ADVISE)
+def advise(advice_id: int) -> None:
+    _advice.offer(advice_id)

@@ -1,3 +1,112 @@
-from ninja import Router
+"""Batches with more than OpenAI's routes say: templates, CSV, causes and retries."""
+
+from typing import Any
+
+from django.http import StreamingHttpResponse
+from ninja import Query, Router, Status
+from pydantic import BaseModel, Field
+
+from appliance.batches import lifecycle, progress
+from appliance.errors import Conflict, NotFound
+from appliance.models import Batch, StoredFile
+from web.auth import KeyedRequest
+from web.downloads import download
+from web.openai import batches as openai
+from web.openai import stored
+from web.openai.files import BINARY
 
 router = Router()
+
+TEMPLATE = "A request's body with {{column}} in its prompt or messages, for a file of rows"
+ID_COLUMN = "The column that names each row. By default custom_id, if there is one"
+
+
+class TemplateBatchIn(openai.BatchFields):
+    template: dict[str, Any] | None = Field(
+        None, description=TEMPLATE, examples=[{"model": "starter", "prompt": "{{text}}"}]
+    )
+    id_column: str = Field("", max_length=200, description=ID_COLUMN)
+    endpoint: str = Field("", description=f"{openai.ENDPOINT}. By default, as the file says")
+    completion_window: str = Field("24h", description=openai.WINDOW)
+
+
+class Cause(BaseModel):
+    code: str
+    count: int
+    line: int = Field(description="The first with this code")
+    message: str = Field(description="That line's")
+
+
+class BatchDetails(openai.BatchOut):
+    template: dict[str, Any] | None
+    id_column: str
+    csv_file_id: str | None
+    retry_of: str | None
+    causes: list[Cause] = Field(description="Why lines failed, the most common first")
+    seconds_left: float | None = Field(description="At its recent pace")
+
+
+class BatchDetailsList(BaseModel):
+    data: list[BatchDetails]
+    has_more: bool
+
+
+class BatchDetailsFilter(openai.BatchFilter):
+    status: Batch.Status | None = None
+
+
+def detailed(batch: Batch) -> dict[str, Any]:
+    return openai.described(batch) | {
+        "template": batch.template,
+        "id_column": batch.id_column,
+        "csv_file_id": stored.file_id(batch.csv_file_id),
+        "retry_of": stored.batch_id(batch.retry_of_id),
+        "causes": batch.causes,
+        "seconds_left": progress.seconds_left(batch),
+    }
+
+
+@router.post("", response={202: BatchDetails})
+def create_batch(request: KeyedRequest, body: TemplateBatchIn) -> Status[dict[str, Any]]:
+    """Upload the file to /v1/files first."""
+    order = body.model_dump(exclude=set(openai.BatchFields.model_fields))
+    return Status(202, detailed(body.start(request, **order)))
+
+
+@router.get("", response=BatchDetailsList)
+def list_batches(request: KeyedRequest, filters: Query[BatchDetailsFilter]) -> dict[str, Any]:
+    """Newest first."""
+    rows = stored.batches_of(request.auth)
+    if filters.status:
+        rows = rows.filter(status=filters.status)
+    found = stored.page(rows, filters.after, filters.limit)
+    return {"data": [detailed(batch) for batch in found["data"]], "has_more": found["has_more"]}
+
+
+@router.get("/{id}", response=BatchDetails)
+def get_batch(request: KeyedRequest, id: str) -> dict[str, Any]:
+    return detailed(openai.find_batch(request, id))
+
+
+@router.post("/{id}/cancel", response=BatchDetails)
+def cancel_batch(request: KeyedRequest, id: str) -> dict[str, Any]:
+    batch = openai.find_batch(request, id)
+    lifecycle.cancel_batch(batch)
+    return detailed(batch)
+
+
+@router.post("/{id}/retry", response={202: BatchDetails})
+def retry_batch(request: KeyedRequest, id: str) -> Status[dict[str, Any]]:
+    """Starts a new batch of just the lines in this one's error file."""
+    return Status(202, detailed(lifecycle.retry_batch(openai.find_batch(request, id))))
+
+
+@router.get("/{id}/results.csv", openapi_extra=BINARY)
+def get_batch_csv(request: KeyedRequest, id: str) -> StreamingHttpResponse:
+    """A row for each answer or error, beside the input's columns."""
+    batch = openai.find_batch(request, id)
+    if batch.csv_file_id is None:
+        raise Conflict("no_results", f"The batch is {batch.status}, and has no results.")
+    if file := StoredFile.objects.present().filter(pk=batch.csv_file_id).first():
+        return download(file)
+    raise NotFound("file_not_found", "The results have expired or were deleted.")

@@ -16,6 +16,6 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         require_database()
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        consume(CONTROL_QUEUE, pool="threads", concurrency=4)
+        consume(CONTROL_QUEUE, pool="threads", concurrency=2)
         # What is due is decided in Postgres, so beat keeps no file and two may run at once.
         Service(app, scheduler_cls="celery.beat:Scheduler").start()

@@ -1,0 +1,68 @@
+"""Finding and listing files and batches. A key sees its own, and an administrator's sees all."""
+
+import re
+from datetime import datetime
+from typing import Any, TypeVar
+
+from django.db.models import QuerySet
+
+from appliance.errors import NotFound
+from appliance.models import ApiKey, Batch, StoredFile
+from inference.errors import InvalidInput
+
+Stored = TypeVar("Stored", Batch, StoredFile)
+
+
+def files_of(key: ApiKey) -> QuerySet[StoredFile]:
+    return _visible(StoredFile.objects.present(), key)
+
+
+def batches_of(key: ApiKey) -> QuerySet[Batch]:
+    return _visible(Batch.objects.all(), key)
+
+
+def find(rows: QuerySet[Stored], public_id: str, param: str) -> Stored:
+    if row := rows.filter(pk=_number(rows, public_id)).first():
+        return row
+    kind = rows.model._meta.verbose_name
+    raise NotFound(f"{kind}_not_found", f"There is no {kind} with the id {public_id!r}.", param)
+
+
+def page(
+    rows: QuerySet[Stored], after: str | None, limit: int, *, ascending: bool = False
+) -> dict[str, Any]:
+    """In order of creation. The row that `after` names may since have been deleted."""
+    if after is not None:
+        if (last := _number(rows, after)) is None:
+            raise InvalidInput("after", f"must be an id such as {rows.model.PREFIX}1")
+        rows = rows.filter(pk__gt=last) if ascending else rows.filter(pk__lt=last)
+    found = list(rows.order_by("pk" if ascending else "-pk")[: limit + 1])
+    data = found[:limit]
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": data[0].public_id if data else None,
+        "last_id": data[-1].public_id if data else None,
+        "has_more": len(found) > limit,
+    }
+
+
+def file_id(pk: int | None) -> str | None:
+    return None if pk is None else f"{StoredFile.PREFIX}{pk}"
+
+
+def batch_id(pk: int | None) -> str | None:
+    return None if pk is None else f"{Batch.PREFIX}{pk}"
+
+
+def unix_time(moment: datetime | None) -> int | None:
+    return None if moment is None else int(moment.timestamp())
+
+
+def _visible(rows: QuerySet[Stored], key: ApiKey) -> QuerySet[Stored]:
+    return rows if key.is_admin else rows.filter(key=key)
+
+
+def _number(rows: QuerySet[Stored], public_id: str) -> int | None:
+    found = re.fullmatch(f"{rows.model.PREFIX}([1-9][0-9]{{0,17}})", public_id)
+    return int(found[1]) if found else None
