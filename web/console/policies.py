@@ -1,31 +1,26 @@
-from typing import Any
+from collections import Counter
+from typing import Any, ClassVar
 
-from django import forms
 from django.contrib import admin
-from django.http import HttpRequest
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect
 
 from appliance import configuration
 from appliance.models import CachePolicy, EngineState
-from appliance.storage_urls import redact, restore
+from appliance.storage_urls import redact
+from web.console import navigation, pages, parts, policies_history
 from web.console.flushing import FlushActions
-from web.console.parts import engine_table
-
-
-class PolicyForm(forms.ModelForm):  # type: ignore[type-arg]
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.initial["storage_url"] = redact(self.instance.storage_url)
-
-    def clean_storage_url(self) -> str:
-        return restore(self.cleaned_data["storage_url"], self.instance.storage_url)
+from web.console.policies_form import PolicyForm
 
 
 @admin.register(CachePolicy)
 class CachePolicyAdmin(FlushActions):
     models_lookup = "policy"
     form = PolicyForm
-    list_display = ("name", "version", "eviction_policy", "write_policy", "host_tokens", "storage")
-    change_form_outer_before_template = "console/engines.html"
+    list_display = ("name", "version", "eviction_policy", "write_policy", "tiers", "in_force")
+    change_form_outer_before_template = "console/policies/standing.html"
+    empty_icon = "layers"
+    empty_text = "A policy sizes a model's KV cache, and says what it keeps. Every model needs one."
     fieldsets = (
         (None, {"fields": ("name",)}),
         (
@@ -56,8 +51,25 @@ class CachePolicyAdmin(FlushActions):
         ),
     )
 
+    class Media:
+        css: ClassVar = {"all": ("console/policies.css",)}
+
     def storage(self, policy: CachePolicy) -> str:
         return redact(policy.storage_url) or "-"
+
+    def tiers(self, policy: CachePolicy) -> str:
+        tiers = [f"device {policy.device_tokens:,}" if policy.device_tokens else "device"]
+        if policy.host_tokens:
+            tiers.append(f"host {policy.host_tokens:,}")
+        if policy.storage_url:
+            tiers.append(self.storage(policy))
+        return " → ".join(tiers)
+
+    @admin.display(description="Engines")
+    def in_force(self, policy: CachePolicy) -> str:
+        engines = EngineState.objects.live().under(policy)
+        counts = Counter(_standing(engine, policy) for engine in engines)
+        return ", ".join(f"{count} {state}" for state, count in counts.items()) or "none"
 
     def get_fieldsets(self, request: HttpRequest, obj: CachePolicy | None = None) -> Any:
         if obj is None or self.has_change_permission(request, obj):
@@ -72,8 +84,49 @@ class CachePolicyAdmin(FlushActions):
         self, request: HttpRequest, context: dict[str, Any], **options: Any
     ) -> Any:
         if policy := options["obj"]:
-            context["engines"] = engine_table(EngineState.objects.live().under(policy))
+            context |= {"engines": _engine_table(policy), "revision": policy.revisions.first()}
         return super().render_change_form(request, context, **options)
+
+    def history_view(self, request: HttpRequest, object_id: str, **options: Any) -> HttpResponse:
+        pages.require(request, "appliance.view_cachepolicy")
+        if (policy := self.get_object(request, object_id)) is None:
+            raise Http404("There is no such policy.")
+        if request.method == "POST":
+            return policies_history.roll_back(request, policy)
+        return policies_history.show(request, policy)
 
     def save_model(self, request: HttpRequest, obj: CachePolicy, form: Any, change: bool) -> None:
         configuration.save_policy(obj, author=f"user {request.user}")
+
+    def response_post_save_change(self, request: HttpRequest, obj: CachePolicy) -> HttpResponse:
+        """Stays on the page, which shows the workers taking the change up."""
+        return redirect(request.path)
+
+
+def _standing(engine: EngineState, policy: CachePolicy) -> str:
+    if engine.state in (EngineState.State.LOADING, EngineState.State.FAILED):
+        return engine.state
+    runs = (engine.policy_name, engine.policy_version)
+    return "applied" if runs == (policy.name, policy.version) else "waiting"
+
+
+def _engine_table(policy: CachePolicy) -> str:
+    rows = (
+        (
+            parts.link(engine.worker),
+            parts.link(engine.model),
+            f"{engine.policy_name} v{engine.policy_version}",
+            parts.badge(_standing(engine, policy)),
+            parts.engine_news(engine),
+        )
+        for engine in EngineState.objects.live().under(policy)
+    )
+    names = ", ".join(model.name for model in policy.served_models.all())
+    return parts.table(
+        ("Worker", "Model", "Runs", "This version", "Details"),
+        rows,
+        empty=f"No worker has loaded {names}." if names else "No model has this policy yet.",
+    )
+
+
+navigation.add_list("Serving", 30, "Cache policies", icon="layers", model=CachePolicy)

@@ -1,0 +1,59 @@
+// The record of one answer: its text, and each pass of each block. It touches no page.
+
+// A block is {offset, drafts}: where its text begins, and its tokens after each pass, with null
+// for a mask. Offsets count code points, as the server's do.
+export class Film {
+  characters = [];
+  blocks = [];
+
+  get text() {
+    return this.characters.join("");
+  }
+
+  write(offset, text) {
+    // A job that moves to another worker begins again.
+    if (offset < this.characters.length) this.blocks = this.blocks.filter((b) => b.offset <= offset);
+    this.characters = this.characters.slice(0, offset).concat([...text]);
+  }
+
+  draft(offset, tokens) {
+    const block = this.blocks.at(-1);
+    const before = block?.offset === offset ? block.drafts.at(-1) : null;
+    const follows =
+      before?.length === tokens.length && tokens.every((t, i) => t !== null || before[i] === null);
+    if (!follows) this.blocks.push({ offset, drafts: [tokens] });
+    else if (tokens.some((token, i) => token !== before[i])) block.drafts.push(tokens);
+  }
+
+  // Every [block, pass] in order.
+  frames() {
+    return this.blocks.flatMap((block, b) => block.drafts.map((_, pass) => [b, pass]));
+  }
+
+  // For each position of a block, the passes that it took to reach the token it has after `pass`.
+  waits(b, pass = this.blocks[b].drafts.length - 1) {
+    const { drafts } = this.blocks[b];
+    return drafts[pass].map((token, i) => {
+      if (token === null) return pass + 1;
+      let first = pass;
+      while (first > 0 && drafts[first - 1][i] === token) first--;
+      return first;
+    });
+  }
+
+  // A final block's text as [text, lateness from 0 to 1]. The last pass of a block arrives only
+  // as text, so that is cut at the tokens which were seen.
+  pieces(b) {
+    const { offset, drafts } = this.blocks[b];
+    let rest = this.characters.slice(offset, this.blocks[b + 1]?.offset).join("");
+    const waits = this.waits(b);
+    const pieces = [];
+    drafts.at(-1).forEach((token, i) => {
+      const at = token ? rest.indexOf(token) : -1;
+      if (at < 0) return;
+      pieces.push([rest.slice(0, at), 1], [token, waits[i] / drafts.length]);
+      rest = rest.slice(at + token.length);
+    });
+    return [...pieces, [rest, 1]].filter(([text]) => text);
+  }
+}

@@ -1,0 +1,77 @@
+// Draws one frame of a film: the final text, the block in the making, and the fall of its masks.
+const LEAST_COLUMNS = 64;
+
+export function element(tag, className, text = "") {
+  return Object.assign(document.createElement(tag), { className, textContent: text });
+}
+
+export class Screen {
+  #drawn = []; // the element of each final block that is shown
+  #draft = element("span", "playground-draft");
+  #drafted = null; // the block that #draft shows
+  #lead = document.createTextNode(""); // text whose passes were not seen
+
+  constructor(film, answer, svg) {
+    Object.assign(this, { film, answer, svg });
+    answer.append(this.#lead, this.#draft);
+  }
+
+  // With no frame, shows all the text as final.
+  show(frame) {
+    const { film } = this;
+    const [current, pass] = frame ?? [film.blocks.length, 0];
+    const lead = film.characters.slice(0, film.blocks[0]?.offset).join("");
+    if (this.#lead.data !== lead) this.#lead.data = lead;
+    // The last is drawn again, since text may have joined it.
+    const kept = Math.max(0, Math.min(current, this.#drawn.length) - 1);
+    for (const span of this.#drawn.splice(kept)) span.remove();
+    for (let b = kept; b < current; b++) this.#drawn.push(this.#final(b));
+    this.#draft.before(...this.#drawn.slice(kept));
+    this.#showDraft(film.blocks[current], pass);
+    this.#showFall(current, pass);
+  }
+
+  #final(b) {
+    const span = element("span", "");
+    for (const [text, lateness] of this.film.pieces(b)) {
+      const piece = span.appendChild(element("span", "playground-piece", text));
+      piece.style.setProperty("--late", lateness);
+    }
+    return span;
+  }
+
+  // Cells are kept from pass to pass, so that only a new token plays its animation.
+  #showDraft(block, pass) {
+    const tokens = block?.drafts[pass] ?? [];
+    if (block !== this.#drafted) {
+      this.#draft.replaceChildren(...tokens.map(() => element("span", "")));
+      this.#drafted = block;
+    }
+    tokens.forEach((token, i) => {
+      const cell = this.#draft.children[i];
+      const text = token === null ? "" : token.replaceAll("\ufffd", "") || "·";
+      cell.className = token === null ? "playground-mask" : "playground-token";
+      if (cell.textContent !== text) cell.textContent = text;
+    });
+  }
+
+  // A bar for each token, hanging as low as the passes that it stayed masked.
+  #showFall(current, pass) {
+    const { film } = this;
+    const paths = ["", ""]; // filled, and still masked
+    let x = 0;
+    let depth = 1;
+    film.blocks.forEach(({ drafts }, b) => {
+      depth = Math.max(depth, drafts.length, 4);
+      if (b <= current) {
+        film.waits(b, b === current ? pass : undefined).forEach((wait, i) => {
+          const masked = b === current && drafts[pass][i] === null;
+          paths[+masked] += `M${x + i} 0h.72v${Math.max(wait, 0.5)}h-.72z`;
+        });
+      }
+      x += drafts[0].length + 1.5;
+    });
+    this.svg.setAttribute("viewBox", `0 0 ${Math.max(x - 1.5, LEAST_COLUMNS)} ${depth}`);
+    paths.forEach((path, i) => this.svg.children[i].setAttribute("d", path));
+  }
+}

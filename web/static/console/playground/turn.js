@@ -1,0 +1,142 @@
+// One message and its answer: follows the job's events, then lets the passes be replayed.
+import { Film } from "./film.js";
+import { showFigures, showReceipt } from "./receipt.js";
+import { Screen } from "./screen.js";
+
+const REPLAY_MS = 140; // a pass
+const ENDINGS = {
+  length: "It reached the limit of tokens.",
+  cancelled: "It was stopped.",
+};
+
+export class Turn {
+  film = new Film();
+  #due = 0; // the animation frame that will draw the latest news
+  #player = 0;
+
+  constructor(prompt, job) {
+    this.job = job;
+    this.root = document.getElementById("turn").content.firstElementChild.cloneNode(true);
+    const named = [...this.root.querySelectorAll("[data-part]")];
+    const parts = (this.parts = Object.fromEntries(named.map((part) => [part.dataset.part, part])));
+    this.screen = new Screen(this.film, parts.answer, parts.fall.querySelector("svg"));
+    parts.prompt.textContent = prompt;
+    Object.assign(parts.job, { href: job.page, textContent: `Job ${job.id}` });
+    parts.replay.onclick = () => (this.#player ? this.#pause() : this.#play());
+    parts.scrubber.oninput = () => (this.#pause(), this.#scrub());
+    parts.copy.onclick = () => this.#copy();
+    for (const tab of this.root.querySelectorAll("[data-language]")) {
+      tab.onclick = () => this.#toggleCode(tab);
+    }
+    this.#setStatus("queued");
+  }
+
+  // Resolves once the job has ended, or can no longer be followed.
+  watch() {
+    const source = new EventSource(this.job.events);
+    const on = (type, handle) => source.addEventListener(type, (e) => handle(JSON.parse(e.data)));
+    on("status", ({ status }) => this.#setStatus(status));
+    on("delta", ({ offset, text }) => (this.film.write(offset, text), this.#drawSoon()));
+    on("draft", ({ offset, tokens }) => (this.film.draft(offset, tokens), this.#drawSoon()));
+    return new Promise((resolve) => {
+      const end = (job) => (source.close(), this.#end(job), resolve());
+      on("done", end);
+      // Without data it is the connection's error, after which the browser may reconnect.
+      source.addEventListener("error", ({ data }) => {
+        if (data) end({ status: "failed", ...JSON.parse(data) });
+        else if (source.readyState === EventSource.CLOSED) {
+          end({ status: "lost", error: { message: "The connection was lost. See the job's page." } });
+        }
+      });
+    });
+  }
+
+  #setStatus(status) {
+    this.root.dataset.status = status;
+    this.parts.status.textContent = { running: "denoising", succeeded: "done" }[status] ?? status;
+  }
+
+  #drawSoon() {
+    this.#due ||= requestAnimationFrame(() => {
+      this.#due = 0;
+      const { blocks, characters } = this.film;
+      const block = blocks.at(-1);
+      const latest = block && [blocks.length - 1, block.drafts.length - 1];
+      this.screen.show(block?.offset >= characters.length ? latest : null);
+      this.parts.fall.hidden = !blocks.length;
+      const tokens = blocks.reduce((sum, { drafts }) => sum + drafts[0].length, 0);
+      const masks = block?.drafts.at(-1).filter((token) => token === null).length ?? 0;
+      showFigures(this.parts, { "tokens so far": tokens - masks, "masks left": masks });
+    });
+  }
+
+  #end(job) {
+    const { parts, film } = this;
+    cancelAnimationFrame(this.#due);
+    if (job.text) film.characters = [...job.text];
+    this.#setStatus(job.status);
+    const ending = job.error?.message ?? ENDINGS[job.status] ?? ENDINGS[job.finish_reason];
+    parts.ending.textContent = ending ?? (film.text ? "" : "The answer is empty.");
+    parts.ending.hidden = !parts.ending.textContent;
+    parts.ending.classList.toggle("console-bad", Boolean(job.error));
+    parts.figures.replaceChildren();
+    if (job.receipt) showReceipt(parts, job);
+    parts.fall.hidden = !film.blocks.length;
+    parts.scrubber.max = film.frames().length;
+    parts.scrubber.value = parts.scrubber.max;
+    this.#scrub();
+  }
+
+  #scrub() {
+    const { scrubber, position, answer } = this.parts;
+    const frame = this.film.frames()[scrubber.valueAsNumber];
+    // The slider must stay under the pointer while the text above it shrinks.
+    if (frame) answer.style.minHeight = `${answer.offsetHeight}px`;
+    this.screen.show(frame);
+    position.textContent = frame
+      ? `Block ${frame[0] + 1}, pass ${frame[1]}`
+      : "Bars: passes spent masked";
+  }
+
+  #play() {
+    const { scrubber, replay } = this.parts;
+    if (scrubber.value === scrubber.max) scrubber.value = 0;
+    replay.textContent = "Pause";
+    this.#scrub();
+    this.#player = setInterval(() => {
+      scrubber.stepUp();
+      this.#scrub();
+      if (scrubber.value === scrubber.max) this.#pause();
+    }, REPLAY_MS);
+  }
+
+  #pause() {
+    clearInterval(this.#player);
+    this.#player = 0;
+    this.parts.replay.textContent = "Replay";
+  }
+
+  #toggleCode(chosen) {
+    const { code, copy } = this.parts;
+    const opening = chosen.ariaExpanded !== "true";
+    for (const tab of chosen.parentElement.children) {
+      tab.ariaExpanded = opening && tab === chosen;
+      tab.ariaCurrent = opening && tab === chosen ? "true" : null;
+    }
+    code.textContent = this.job[chosen.dataset.language];
+    code.hidden = copy.hidden = !opening;
+    copy.textContent = "Copy";
+  }
+
+  async #copy() {
+    const { code, copy } = this.parts;
+    try {
+      await navigator.clipboard.writeText(code.textContent);
+      copy.textContent = "Copied";
+    } catch {
+      // Plain HTTP has no clipboard, except on loopback.
+      getSelection().selectAllChildren(code);
+      copy.textContent = "Selected: press Ctrl+C";
+    }
+  }
+}
