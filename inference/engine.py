@@ -54,12 +54,18 @@ class Engine:
         self._scheduler = Scheduler(
             spec, self.cache, self._lanes, setup.max_pass_tokens, self._on_seat
         )
-        self._probe = MemoryProbe(self.device, model.decoder.nbytes + setup.pool.nbytes)
+        weights, token_bytes = model.decoder.nbytes, setup.pool.nbytes // pool_tokens
+        self._probe = MemoryProbe(
+            self.device, lambda: weights + self.cache.stats()["device"]["used_tokens"] * token_bytes
+        )
         self._memory: Memory | None = None  # read at most once a step
         self._requests: dict[str, Request] = {}
         self._arrivals = itertools.count()
         self._deadlines: dict[str, float] = {}
         self._next_deadline = math.inf
+        # By lane, so that recording a pass need not visit each request.
+        self._step_logs: dict[int, list[float]] = {}
+        self._just_seated: set[int] = set()
         self._in_flight: Pass | None = None
         self._updates: list[Update] = []
         self._counts: Counter[str] = Counter()
@@ -253,6 +259,8 @@ class Engine:
     def _on_seat(self, request: Request) -> None:
         assert request.lane is not None
         self._runner.denoiser.seat(request.lane, request.decoding)
+        self._step_logs[request.lane] = request.denoise_steps_ms
+        self._just_seated.add(request.lane)
         request.memory.setdefault("before_forward", self._read_memory())
 
     def _read_memory(self) -> Memory:
@@ -270,11 +278,13 @@ class Engine:
         spans, seated, size = ended.spans, self._scheduler.seated, self._spec.block_size
         milliseconds = ended.milliseconds()
         denoising, encoded = spans.denoising, np.minimum(spans.end, spans.current)
-        for lane in spans.lanes[denoising].tolist():
-            if (request := seated[lane]).phase is Phase.ENCODING:
-                request.enter(Phase.DENOISING)
-            if request.result is None:
-                request.denoise_steps_ms.append(milliseconds)
+        denoised = spans.lanes[denoising].tolist()
+        for lane in denoised:
+            self._step_logs[lane].append(milliseconds)
+        for lane in self._just_seated.intersection(denoised) if self._just_seated else ():
+            self._just_seated.remove(lane)
+            if seated[lane].phase is Phase.ENCODING:
+                seated[lane].enter(Phase.DENOISING)
         for lane in spans.lanes[~denoising].tolist():
             seated[lane].encode_passes += 1
 

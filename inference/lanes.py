@@ -137,14 +137,17 @@ class Lanes:
         """
         lanes = order[self.active[order]]
         first, current = self.encoded[lanes], self.current[lanes]
-        prompt = np.where(current - first > 1, current - first, 0)
-        allowed = np.clip(budget - (prompt.cumsum(dtype=np.int32) - prompt), 0, prompt)
         end = np.minimum(current + 2, self.paged[lanes])
-        end = np.where(allowed < prompt, first + allowed, end)
+        prompt = (current - first) * (current - first > 1)
+        if (wanted := int(prompt.sum())) > budget:
+            allowed = np.maximum(budget - (prompt.cumsum(dtype=np.int32) - prompt), 0)
+            end = np.where(allowed < prompt, first + allowed, end)
         counts = end - first
         indices = (end - counts.cumsum(dtype=np.int32)).repeat(counts)
         indices += np.arange(len(indices), dtype=np.int32)
-        return Candidates(lanes.repeat(counts), indices, int(allowed.sum()) * self._spec.block_size)
+        return Candidates(
+            lanes.repeat(counts), indices, min(wanted, budget) * self._spec.block_size
+        )
 
     def next_batch(self, candidates: Candidates) -> Batch | None:
         """Each lane's final blocks that have no KV, then its current one unless it lacks a seed."""

@@ -1,5 +1,6 @@
 """How much memory there is to give, and how much is in use."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -27,9 +28,10 @@ def available_bytes(device: torch.device, fraction: float, held: int = 0) -> int
 
 
 class MemoryProbe:
-    def __init__(self, device: torch.device, tensor_bytes: int) -> None:
-        self._device, self._tensor_bytes = device, tensor_bytes
-        self._peak_anon = 0
+    def __init__(self, device: torch.device, held_bytes: Callable[[], int]) -> None:
+        """`held_bytes` stands in for the allocator's count on a CPU, which keeps none."""
+        self._device, self._held_bytes = device, held_bytes
+        self._peak_anon = self._peak_held = 0
 
     def read(self) -> Memory:
         status = dict(
@@ -39,7 +41,6 @@ class MemoryProbe:
             int(status.get(name, "0").split()[0]) << 10 for name in ("VmRSS", "VmHWM", "RssAnon")
         )
         self._peak_anon = max(self._peak_anon, anon)
-        sizes = [self._tensor_bytes, resident, self._tensor_bytes, peak]
         if self._device.type == "cuda":
             stats = torch.cuda.memory_stats_as_nested_dict(self._device)
             sizes = [
@@ -47,4 +48,8 @@ class MemoryProbe:
                 for moment in ("current", "peak")
                 for kind in ("allocated_bytes", "reserved_bytes")
             ]
+        else:
+            held = self._held_bytes()
+            self._peak_held = max(self._peak_held, held)
+            sizes = [held, resident, self._peak_held, peak]
         return Memory(*(round(size / MB, 2) for size in (*sizes, self._peak_anon)))

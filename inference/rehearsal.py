@@ -4,15 +4,21 @@ import numpy as np
 import torch
 
 from inference.config import Decoding
+from inference.models.decoder import Decoder
 from inference.models.spec import ModelSpec
 from inference.request import Request
 from inference.routes import PROMPT_TOKENS
 from inference.runner import Runner
 from inference.text import TextStream
 
+HEAD_VARIANTS = (16, 32, 64)  # rows; the head is in no graph, and has a kernel for each
 
-def rehearse(spec: ModelSpec, runner: Runner, pass_tokens: int) -> int:
+
+def rehearse(decoder: Decoder, runner: Runner, pass_tokens: int) -> int:
     """Runs the largest possible pass, then ever shorter prompts. Returns the peak in bytes."""
+    spec = decoder.spec
+    for rows in HEAD_VARIANTS:
+        decoder.logits(decoder.embedding.new_zeros(rows, spec.hidden))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     requests = len(runner.lanes.active)

@@ -119,7 +119,7 @@ class Request:
             page_keys=b"".join(key[:8] for key in keys),
             stage_ms=self._stage_ms,
             first_block_ms=self._first_block_ms,
-            denoise_steps_ms=self.denoise_steps_ms,
+            denoise_steps_ms=self.denoise_steps_ms[:],  # a pass in flight may still add one
             memory=self.memory,
         )
         return rest

@@ -21,7 +21,7 @@ class FinishReason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """Megabytes. On a CPU, allocated is what tensors hold and reserved is the resident set."""
+    """Megabytes. On a CPU, allocated is the weights and used pages; reserved is resident."""
 
     allocated_mb: float
     reserved_mb: float

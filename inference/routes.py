@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from inference.errors import InvalidInput
 from inference.lanes import Batch
 from inference.loading import Model
 from kernels.attention import Attention, GraphAttention, ReferenceAttention
+from kernels.attention_flashinfer import HEAD_DIMS, FlashInferAttention
 
 logger = logging.getLogger(__name__)
 
@@ -39,36 +39,30 @@ def choose_attention(name: str, model: Model, kv: Tensor) -> AttentionRoutes:
         reference = ReferenceAttention(page_size=kv.shape[3])
         return AttentionRoutes(reference, reference, None)
 
-    from kernels.attention_flashinfer import FlashInferAttention
     from kernels.attention_triton import TritonAttention
 
-    spec, narrow = model.decoder.spec, TritonAttention(wide=False)
-    obstacle = _flashinfer_obstacle(model)
     if name == "flashinfer":
-        if obstacle:
-            raise InvalidInput("attention", f"FlashInfer {obstacle}")
-        flashinfer = FlashInferAttention(spec.heads, model.decoder.dtype, kv)
+        flashinfer = _open_flashinfer(model, kv)
         return AttentionRoutes(flashinfer, flashinfer, flashinfer)
+    spec, narrow = model.decoder.spec, TritonAttention(wide=False)
+    prompts: Attention = TritonAttention(wide=True)
     if name == "auto" and spec.block_size * spec.heads // spec.kv_heads >= FLASHINFER_ROWS:
-        if not obstacle:
-            flashinfer = FlashInferAttention(spec.heads, model.decoder.dtype, kv)
-            return AttentionRoutes(narrow, flashinfer, narrow)
-        logger.info("Prompts use the Triton attention: FlashInfer %s", obstacle)
-    return AttentionRoutes(narrow, TritonAttention(wide=True), narrow)
+        try:
+            prompts = _open_flashinfer(model, kv)
+        except InvalidInput as obstacle:
+            logger.warning("Long prompts use the Triton attention: %s", obstacle.reason)
+    return AttentionRoutes(narrow, prompts, narrow)
 
 
-def _flashinfer_obstacle(model: Model) -> str | None:
-    from torch.utils.cpp_extension import CUDA_HOME
-
-    from kernels.attention_flashinfer import HEAD_DIMS
-
-    decoder = model.decoder
+def _open_flashinfer(model: Model, kv: Tensor) -> GraphAttention:
+    decoder, spec = model.decoder, model.decoder.spec
     if decoder.device.type != "cuda" or decoder.dtype != torch.bfloat16:
-        return "needs bfloat16 on a GPU"
-    if decoder.spec.head_dim not in HEAD_DIMS:
-        return f"has no kernel for heads of {decoder.spec.head_dim}"
-    if find_spec("flashinfer") is None:
-        return "is not installed"
-    if CUDA_HOME is None:
-        return "needs the CUDA toolkit's nvcc, on the path or under CUDA_HOME"
-    return None
+        raise InvalidInput("attention", "FlashInfer needs bfloat16 on a GPU")
+    if spec.head_dim not in HEAD_DIMS:
+        raise InvalidInput("attention", f"FlashInfer has no kernel for heads of {spec.head_dim}")
+    try:
+        return FlashInferAttention(spec.heads, decoder.dtype, kv)
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        reason = f"FlashInfer must be installed, with nvcc to compile its kernel ({cause})"
+        raise InvalidInput("attention", reason) from error

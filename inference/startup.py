@@ -49,7 +49,8 @@ def start(config: EngineConfig, model: Model, progress: Progress | None) -> Setu
     page = torch.empty(1, *page_shape, dtype=kv_dtype, device=device)
 
     lanes = Lanes(running, spec, page_size)
-    attention = choose_attention(config.attention, model, page[:, 0])
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        attention = choose_attention(config.attention, model, page[:, 0])
     runner = Runner(decoder, lanes, attention, model.tuned)
     sizes = []
     if config.cuda_graphs and device.type == "cuda" and attention.in_graphs:
@@ -62,7 +63,7 @@ def start(config: EngineConfig, model: Model, progress: Progress | None) -> Setu
     report(0)
     with runner.on_stream():
         runner.use_pool(page)
-        working = rehearse(spec, runner, pass_tokens) if device.type == "cuda" else 0
+        working = rehearse(decoder, runner, pass_tokens) if device.type == "cuda" else 0
         slots = _pool_slots(config, model, page.nbytes, page_size, working)
         pool = torch.empty(slots, *page_shape, dtype=kv_dtype, device=device)
         runner.use_pool(pool)

@@ -5,6 +5,8 @@ call serves encoding and denoising alike.
 """
 
 import os
+import shutil
+import sysconfig
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,12 @@ HEAD_DIMS = (64, 128, 256)
 
 class FlashInferAttention:
     def __init__(self, heads: int, dtype: torch.dtype, kv: Tensor) -> None:
-        """`kv` is one layer's, for its shape and type. The first plan compiles the kernel."""
+        """`kv` is one layer's, for its shape and type. The first use on a machine compiles."""
+        # FlashInfer runs ninja, which pip puts beside an interpreter that may not be on the path.
+        if shutil.which("ninja") is None:
+            os.environ["PATH"] = os.pathsep.join(
+                [*os.get_exec_path(), sysconfig.get_path("scripts")]
+            )
         os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")  # else importing needs CUTLASS
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
@@ -31,6 +38,8 @@ class FlashInferAttention:
         self._wrapper_type = BatchPrefillWithPagedKVCacheWrapper
         self._workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=kv.device)
         self._eager = self.wrapper()
+        one_row = tuple(torch.tensor(values, dtype=torch.int32) for values in ([0, 1], [0], [1]))
+        self.plan_rows(self._eager, 1, one_row)
 
     def wrapper(self, **options: Any) -> Any:
         return self._wrapper_type(self._workspace, "HND", backend="fa2", **options)

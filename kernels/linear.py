@@ -9,7 +9,7 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SMALLEST_SCALE = 1e-12
-FEW_ROWS = 64
+WORTH_PACKING = 1 << 18  # weights in a matrix
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,25 @@ def quantize(x: Tensor) -> Quantized:
     return Quantized((x / scales[..., None]).clamp_(-FP8_MAX, FP8_MAX).to(FP8), scales)
 
 
+def pack(weight: Tensor) -> Tensor:
+    """A float32 matrix on a CPU in oneDNN's own layout, which BLAS would rebuild on every call.
+
+    For a few tokens the product is then two or three times as fast. Only `linear` can read it.
+    """
+    suitable = weight.is_cpu and weight.dtype == torch.float32 and weight.ndim == 2
+    if suitable and weight.numel() >= WORTH_PACKING and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._reorder_linear_weight(weight, 8)
+    return weight
+
+
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """[tokens, in] by [out, in]. Against an FP8 weight, x is quantised too, token by token."""
     if isinstance(weight, Quantized):
         rows = quantize(x)
         product = F.linear(rows.values.float(), weight.values.float())
         out = (product * rows.scales[:, None] * weight.scales).to(x.dtype)
-    elif x.is_cpu and len(x) <= FEW_ROWS:
-        # BLAS repacks its right operand on every call, so keep the big one on the left.
-        out = (weight @ x.T).T.contiguous()
+    elif weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     else:
         return F.linear(x, weight, bias)
     return out if bias is None else out + bias

@@ -13,6 +13,7 @@ from kernels.pick import Picks, Sampling
 @dataclass(frozen=True)
 class Kernels:
     copy: Callable[[Tensor, Tensor], object]  # (to, from)
+    pack: Callable[[Tensor], Tensor]  # once for each matrix, at load
     linear: Callable[..., Tensor]
     partial_linear: Callable[..., Tensor]  # for add_norm, which sums any parts
     gated_linear: Callable[..., Tensor]
@@ -26,6 +27,7 @@ class Kernels:
 def reference_kernels() -> Kernels:
     return Kernels(
         copy=lambda target, source: target.copy_(source, non_blocking=True),
+        pack=linear.pack,
         linear=linear.linear,
         partial_linear=linear.linear,
         gated_linear=linear.gated_linear,
@@ -51,6 +53,7 @@ def tuned_kernels() -> Kernels:
 
     return Kernels(
         copy=launch.copy,
+        pack=lambda weight: weight,
         linear=linear_triton.linear,
         partial_linear=linear_triton.partial_linear,
         gated_linear=linear_triton.gated_linear,

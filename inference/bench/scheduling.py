@@ -2,7 +2,11 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from inference.bench.synthetic import synthetic_model
 from inference.bench.workloads import GREEDY, Figures, random_prompts
@@ -14,25 +18,51 @@ PASSES = 64
 
 
 def measure_scheduling(requests: int, block_size: int) -> Figures:
-    """Small blocks are the hard case: more of them end in each pass."""
+    """Median milliseconds, on one thread. With small blocks, more of them end in each pass.
+
+    Scheduling is admission, pages and the layout of the batch. The whole step adds the choice of
+    rows for the head, applying the tokens, publishing pages and delivering blocks.
+    """
     config = EngineConfig(
         model="tiny", device="cpu", block_size=block_size, max_running_requests=requests
     )
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    scheduling, whole = [0.0], []
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            started = time.perf_counter()
+            value = method(*args, **kwargs)
+            scheduling[-1] += time.perf_counter() - started
+            return value
+
+        return call
+
     with Engine(config, model=synthetic_model(config)) as engine:
+        for owner, names in (
+            (engine._scheduler, ("schedule", "vacate")),
+            (engine._lanes, ("next_batch", "launched")),
+            (engine._runner, ("send_pages",)),
+        ):
+            for name in names:
+                setattr(owner, name, timed(getattr(owner, name)))
         running = [
             engine.submit(prompt[: 32 + number % 32], replace(GREEDY, max_new_tokens=192))
             for number, prompt in enumerate(random_prompts(engine, requests, 64, 0))
         ]
         while any(request.phase is not Phase.DENOISING for request in running):
             engine.step()
-        times = []
         for _ in range(PASSES):
-            before, started = engine.stats().pass_seconds, time.perf_counter()
+            scheduling.append(0.0)
+            network, started = engine.stats().pass_seconds, time.perf_counter()
             engine.step()
-            times.append(time.perf_counter() - started - engine.stats().pass_seconds + before)
-        return {
-            "requests": engine.stats().running,
-            "block_size": block_size,
-            "median_ms": statistics.median(times) * 1e3,
-            "mean_ms": statistics.mean(times) * 1e3,
-        }
+            whole.append(time.perf_counter() - started - engine.stats().pass_seconds + network)
+        still_running = engine.stats().running
+    torch.set_num_threads(threads)
+    return {
+        "requests": still_running,
+        "block_size": block_size,
+        "scheduling_ms": statistics.median(scheduling[1:]) * 1e3,
+        "whole_step_ms": statistics.median(whole) * 1e3,
+    }

@@ -98,7 +98,7 @@ def _warm_engine(config: EngineConfig, model: Model) -> Engine:
 
 
 def _rate(engine: Engine, sizes: Sizes, requests: int) -> Figures:
-    rounds = max(2, sizes.least_requests // requests)
+    rounds = max(3, sizes.least_requests // requests)
     return workloads.throughput(engine, requests, sizes.prompt_tokens, sizes.new_tokens, rounds)
 
 

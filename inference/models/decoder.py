@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inference.models.spec import ModelSpec
-from inference.models.weights import Experts, Layer, Mlp, WeightReader
+from inference.models.weights import Experts, Layer, WeightReader
 from kernels.experts import Mixture
 from kernels.layout import Attend, Layout
 from kernels.linear import Quantized, quantize
@@ -21,12 +21,9 @@ class Decoder:
     def __init__(self, spec: ModelSpec, reader: WeightReader, kernels: Kernels, fp8: bool) -> None:
         self.spec, self.kernels = spec, kernels
         self.embedding = reader.embedding()
-        self.layers = [
-            _quantized(reader.layer(index)) if fp8 else reader.layer(index)
-            for index in range(spec.layers)
-        ]
+        self.layers = [_prepared(reader.layer(i), kernels, fp8) for i in range(spec.layers)]
         self.norm = reader.norm()
-        self.head = self.embedding if (head := reader.head()) is None else head
+        self.head = kernels.pack(self.embedding if (head := reader.head()) is None else head)
         # The last block is denoised whole, even where it runs past the context.
         positions = spec.context_length + spec.block_size
         self._rotation = make_rotation(spec.rotary_dim, spec.rope_theta, positions, self.device)
@@ -85,8 +82,9 @@ class Decoder:
         )
 
 
-def _quantized(layer: Layer) -> Layer:
-    """The MLPs hold most of the bytes. Attention, the router and the head stay as they are."""
-    mlp: Mlp | Experts = layer.mlp
+def _prepared(layer: Layer, kernels: Kernels, fp8: bool) -> Layer:
+    """FP8 is for the MLPs, which hold most of the bytes; attention and the router stay as read."""
+    mlp, prepare = layer.mlp, quantize if fp8 else kernels.pack
     assert isinstance(mlp.gate_up, Tensor) and isinstance(mlp.down, Tensor)
-    return replace(layer, mlp=replace(mlp, gate_up=quantize(mlp.gate_up), down=quantize(mlp.down)))
+    mlp = replace(mlp, gate_up=prepare(mlp.gate_up), down=prepare(mlp.down))
+    return replace(layer, qkv=kernels.pack(layer.qkv), out=kernels.pack(layer.out), mlp=mlp)

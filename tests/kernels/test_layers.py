@@ -41,6 +41,11 @@ def test_dense_products_agree_with_torch(tokens, outputs, depth):
     assert error(linear_triton.gated_linear(x, weight), gated) < TOLERANCE
 
 
+def test_a_packed_matrix_gives_the_same_products_on_a_cpu():
+    x, weight, bias = torch.randn(5, 600), torch.randn(500, 600), torch.randn(500)
+    assert error(linear.linear(x, linear.pack(weight), bias), x @ weight.T + bias) < 1e-5
+
+
 def test_quantising_keeps_every_row_to_fp8_precision_whatever_its_scale():
     x = randn(4, 200) * torch.tensor([0, 1e-3, 1, 1e3], device=DEVICE, dtype=DTYPE)[:, None]
     for quantize in (linear.quantize, quantize_triton.quantize):

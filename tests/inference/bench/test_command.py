@@ -1,0 +1,70 @@
+import json
+
+import pytest
+import torch
+
+from inference.__main__ import main
+from inference.bench.limit import Ceilings, limit_tokens_per_s
+from inference.bench.synthetic import synthetic_model, write_checkpoint
+from inference.config import EngineConfig
+from inference.loading import load_model
+from tests.conftest import CHECKPOINTS
+
+TINY = EngineConfig(model="tiny", device="cpu")
+
+
+def test_the_benchmark_runs_small_on_a_cpu_and_reports_tables_and_json(capsys, tmp_path):
+    assert main(["bench", "--device", "cpu", "--storage-dir", str(tmp_path)]) == 0
+    tables, _, document = capsys.readouterr().out.partition("\n{")
+    report = json.loads("{" + document)
+    assert "tiny: throughput" in tables
+    assert report["machine"]["ceilings"][0]["copy_gb_per_s"] > 0
+    rows = report["tiny"]["throughput"]
+    assert [row["requests"] for row in rows] == [1, 4]
+    assert all(row["tokens_per_pass"] >= 1 and row["peak_memory_gib"] > 0 for row in rows)
+    [tiers] = report["tiny"]["cache_details"]
+    assert tiers["host"]["first_block"]["cached_tokens"]["host"] == 128
+    assert tiers["folder"]["first_block"]["cached_tokens"]["storage"] == 128
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_benchmark_takes_a_real_checkpoint(tmp_path):
+    folder, file = str(CHECKPOINTS / "sdar"), tmp_path / "report.json"
+    flags = ["--model", folder, "--workloads", "modes", "--requests", "2", "--json", str(file)]
+    assert main(["bench", "--device", "cpu", *flags]) == 0
+    rows = json.loads(file.read_text())[folder]["modes"]
+    assert [row["mode"] for row in rows] == ["greedy", "sampled", "editing"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--requests", "0"], "--requests"),
+        (["--workloads", "profile"], "needs a GPU"),
+        (["--json", "/nowhere/report.json"], "--json"),
+    ],
+)
+def test_bad_flags_are_named_before_anything_runs(capsys, flags, named):
+    assert main(["bench", "--device", "cpu", *flags]) == 2
+    captured = capsys.readouterr()
+    assert named in captured.err
+    assert not captured.out
+
+
+def test_a_written_checkpoint_holds_the_weights_that_are_made_in_memory(tmp_path):
+    made = synthetic_model(TINY).decoder
+    loaded = load_model(EngineConfig(model=write_checkpoint(TINY, tmp_path), device="cpu")).decoder
+    assert torch.equal(made.head, loaded.head)
+    assert torch.equal(made.layers[1].mlp.gate_up, loaded.layers[1].mlp.gate_up)
+
+
+def test_the_limit_counts_only_the_experts_that_a_pass_reaches():
+    model = synthetic_model(TINY)
+    workload = {"requests": 1, "prompt_tokens": 0, "new_tokens": 1, "tokens_per_pass": 1}
+
+    def bytes_read(experts):
+        ceilings = Ceilings(bytes_per_s=1, flops=1)
+        return 1 / limit_tokens_per_s(model, ceilings, kv_itemsize=0, experts=experts, **workload)
+
+    assert bytes_read(8) == pytest.approx(model.decoder.nbytes - model.decoder.embedding.nbytes)
+    assert bytes_read(8) - bytes_read(7) == pytest.approx(3 * 64 * 32 * 4)

@@ -1,0 +1,89 @@
+"""What the engine makes of its settings: FP8, pool sizes, and those that it must refuse."""
+
+import pytest
+
+from inference.config import CacheConfig, Decoding, EngineConfig
+from inference.errors import CapacityError, InvalidInput
+from inference.loading import load_model, weight_bytes
+from tests.conftest import CHECKPOINTS
+
+PROMPT = list(range(5, 105))
+DECODING = Decoding(max_new_tokens=12, ignore_eos=True)
+
+
+@pytest.mark.parametrize("family", ["llada2", "sdar"])
+def test_fp8_weights_take_the_memory_that_was_predicted(family):
+    plain, small = (
+        load_model(EngineConfig(model=CHECKPOINTS / family, device="cpu", weight_dtype=kind))
+        for kind in ("auto", "fp8")
+    )
+    spec = plain.decoder.spec
+    assert plain.decoder.nbytes == weight_bytes(spec, 4, fp8=False)
+    assert small.decoder.nbytes < plain.decoder.nbytes
+    assert small.decoder.nbytes == pytest.approx(weight_bytes(spec, 4, fp8=True), rel=0.06)
+
+
+@pytest.mark.parametrize("tier", ["device", "host", "storage"])
+def test_fp8_kv_comes_back_unchanged_from_every_tier(make_engine, tmp_path, tier):
+    cache = CacheConfig(
+        device_tokens=512,
+        host_tokens=512,
+        storage_url=tmp_path.as_uri(),
+        prefetch_policy="wait_complete",
+    )
+    engine = make_engine("llada2", kv_dtype="fp8", weight_dtype="fp8", cache=cache)
+    [cold] = engine.generate([PROMPT], DECODING)
+    for above in {"device": [], "host": ["device"], "storage": ["device", "host"]}[tier]:
+        engine.flush(above)
+    [warm] = engine.generate([PROMPT], DECODING)
+    assert warm.cached_tokens[tier] == 96
+    assert warm.output_ids == cold.output_ids
+    full = make_engine("llada2", cache=CacheConfig(device_tokens=512))
+    sizes = [each.stats().cache["device"]["capacity_bytes"] for each in (engine, full)]
+    assert sizes[0] * 4 == sizes[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "field"),
+    [
+        ({"cache": CacheConfig(page_size=6)}, "page_size"),
+        ({"cache": CacheConfig(device_tokens=31)}, "device_tokens"),
+        ({"device": "cuda:99"}, "device"),
+        ({"device": "tpu"}, "device"),
+        ({"attention": "flashinfer"}, "attention"),
+        ({"kv_dtype": "int4"}, "kv_dtype"),
+        ({"memory_fraction": float("nan")}, "memory_fraction"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_named(make_engine, settings, field):
+    with pytest.raises(InvalidInput) as refusal:
+        make_engine(**settings)
+    assert refusal.value.field == field
+
+
+def test_a_pool_too_big_for_the_machine_is_refused_with_the_numbers(make_engine):
+    with pytest.raises(CapacityError, match=r"2147483616 tokens needs 4096\.00 GiB, but cpu has"):
+        make_engine(cache=CacheConfig(device_tokens=2**31 - 1))
+
+
+def test_a_draft_shows_masks_turning_into_the_tokens_of_the_answer(make_engine):
+    engine = make_engine(block_size=8)
+    request = engine.submit([5, 6, 7], Decoding(max_new_tokens=5, algorithm="static"))
+    drafts = []
+    while engine.busy:
+        engine.step()
+        drafts.append(engine.draft(request.id))
+    answer = request.result.output_ids
+    assert [draft.count(None) for draft in drafts[:-1]] == [5, 4, 3, 2, 1]
+    assert all(token in (None, final) for token, final in zip(drafts[-2], answer, strict=True))
+    assert drafts[-1] is None
+
+
+def test_a_closed_engine_says_so(make_engine):
+    engine = make_engine()
+    request = engine.submit(PROMPT, DECODING)
+    engine.step()
+    engine.close()
+    assert request.result.finish_reason == "cancelled"
+    with pytest.raises(RuntimeError, match="closed"):
+        engine.generate([PROMPT])
