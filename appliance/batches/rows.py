@@ -4,7 +4,7 @@ import csv
 import json
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 from appliance.batches.text import MAX_LINE_CHARACTERS, Fault, Source, encoding_of, lines_of
@@ -146,37 +146,60 @@ class Table:
     def _header(self) -> Header:
         """The widest early row that names every needed column, which also gives the delimiter."""
         lines = list(islice(self._lines(), HEADER_WITHIN_LINES))
-        found = [
-            header
-            for start in range(len(lines))
-            for delimiter in DELIMITERS
-            if (header := _as_header(lines, start, delimiter))
-        ]
-        if not found:
-            raise Fault("empty_file", "The file has no rows.")
 
         def fit(header: Header) -> tuple[int, int, int, int]:
             keys = {column_key(name) for name in header.names} - {""}
             return len(keys & self._needed.keys()), len(keys), -header.line, len(header.names)
 
-        best = max(found, key=fit)
+        best = max(_headers(lines), key=fit)
         keys = set(map(column_key, best.names))
         if missing := [name for key, name in self._needed.items() if key not in keys]:
-            shown = best if fit(best)[0] else found[0]
-            shown = max((header for header in found if header.line == shown.line), key=fit)
+            shown = _likely_header(lines)
             message = f"No column is named {_listed(missing)}. This row has {_listed(shown.names)}."
             raise Fault("missing_column", message, shown.line, missing[0])
         # With one column, a comma is part of the text.
         return best._replace(delimiter=NO_DELIMITER) if len(best.names) == 1 else best
 
 
-def _as_header(lines: list[str], start: int, delimiter: str) -> Header | None:
-    padded = lines[start].count(f"{delimiter} ") == lines[start].count(delimiter) > 0
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=padded)
-    with suppress(csv.Error):
-        if "".join(names := next(reader)).strip():
-            return Header(start + reader.line_num, names, delimiter, padded)
-    return None
+def likely_columns(source: Source) -> list[str] | None:
+    """To help in writing a template, and no more than a guess. None for a file of requests."""
+    encoding = encoding_of(source)
+    lines = list(islice(lines_of(source, encoding), HEADER_WITHIN_LINES))
+    if is_jsonl(source, encoding):
+        records = [item[1] for item in records_of(lines) if not isinstance(item, Fault)]
+        names = list(dict.fromkeys(name for record in records for name in record))
+        if not names or ("body" in names and {"url", "method"} & set(names)):
+            return None
+    else:
+        names = _likely_header(lines).names
+    return [clean_text(name.strip()) for name in names[:MAX_COLUMNS] if name.strip()]
+
+
+def _headers(lines: list[str]) -> list[Header]:
+    """Every way to read one of these lines as the header."""
+    found = []
+    for start, delimiter in product(range(len(lines)), DELIMITERS):
+        padded = lines[start].count(f"{delimiter} ") == lines[start].count(delimiter) > 0
+        reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=padded)
+        with suppress(csv.Error):
+            if "".join(names := next(reader)).strip():
+                found.append(Header(start + reader.line_num, names, delimiter, padded))
+    if not found:
+        raise Fault("empty_file", "The file has no rows.")
+    return found
+
+
+def _likely_header(lines: list[str]) -> Header:
+    """The first row with several names, as wide as the rows below it. Failing that, the first."""
+    found = _headers(lines)
+    for header in found:
+        if sum(bool(name.strip()) for name in header.names) > 1:
+            with suppress(csv.Error):
+                below = csv.reader(lines[header.line :], delimiter=header.delimiter)
+                widths = [len(cells) for cells in below if "".join(cells).strip()]
+                if widths.count(len(header.names)) > len(widths) * 2 / 3:
+                    return header
+    return max((h for h in found if h.line == found[0].line), key=lambda h: len(h.names))
 
 
 def _as_text(value: object) -> str:
