@@ -8,6 +8,7 @@ from django.utils.functional import SimpleLazyObject
 from appliance import environment
 from appliance.console_settings import *  # noqa: F403
 from appliance.launcher.data import default_data_dir
+from appliance.safety_settings import *  # noqa: F403
 
 DATA_DIR = default_data_dir()
 DATABASES = {"default": environment.database(os.environ.get("DATABASE_URL", ""))}
