@@ -56,7 +56,7 @@ def retry_job(job: Job, key: ApiKey | None, idempotency_key: str | None = None) 
 
 
 def submit_choices(
-    model: str, submissions: Sequence[Submission], key: ApiKey, feed: Feed
+    model: str, submissions: Sequence[Submission], key: ApiKey | None, feed: Feed
 ) -> list[Job]:
     """All or none, for a caller who holds the line, and so is refused if no worker would come."""
     door = _door(model, key)
@@ -72,7 +72,7 @@ def is_served(model: ModelConfig) -> bool:
     failed = model.engines.filter(state=EngineState.State.FAILED, model_version=model.version)
     workers = Worker.objects.live().filter(state=Worker.State.RUNNING, drain_requested=False)
     names = workers.exclude(pk__in=failed.values("worker")).values_list("name", flat=True)
-    return any(map(model.runs_on, names))
+    return (model.enabled or model.finishes_queue) and any(map(model.is_assigned_to, names))
 
 
 def no_worker(model: str) -> Unavailable:

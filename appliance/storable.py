@@ -16,7 +16,8 @@ def check_storable(value: object, field: str = "", depth: int = 0) -> None:
     if depth > MAX_DEPTH:
         raise InvalidInput(field, f"is nested more than {MAX_DEPTH} levels deep")
     if isinstance(value, str):
-        if found := _UNSTORABLE.search(value):
+        # The first test is far quicker, and clears most text.
+        if (not value.isascii() or "\0" in value) and (found := _UNSTORABLE.search(value)):
             kind = "a NUL character" if found[0] == "\0" else "a lone surrogate"
             raise InvalidInput(field, f"has {kind} at position {found.start()}")
     elif isinstance(value, float):
