@@ -12,5 +12,3 @@ for module in iter_modules(console.__path__):
     import_module(f"{console.__name__}.{module.name}")
 
 admin.site.extra_urls = lambda: pages.routes  # type: ignore[attr-defined]
-admin.site.index_title = "Overview"
-admin.site.index_template = "console/overview.html"

@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from django.contrib.postgres.fields import ArrayField
 from django.core.exceptions import ValidationError
@@ -61,6 +61,12 @@ class ModelConfig(models.Model):
     )
     enabled = models.BooleanField(
         default=True, help_text="When off, workers finish its running jobs and unload it."
+    )
+    # While disabled: workers keep it loaded until its queue is empty.
+    finishes_queue = models.BooleanField(default=False, editable=False)
+    # On each worker, it loads only once this disabled model has given up its memory.
+    replaces = models.ForeignKey(
+        "self", models.SET_NULL, null=True, editable=False, related_name="replacements"
     )
     workers = ArrayField(
         models.CharField(max_length=200, validators=[plain_name]),
@@ -127,6 +133,15 @@ class ModelConfig(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    def save(self, *args: Any, **options: Any) -> None:
+        if self.enabled:
+            self.finishes_queue = False
+        else:
+            self.replaces = None
+        super().save(*args, **options)
+        if self.enabled:
+            self.replacements.update(replaces=None)
+
     def engine_config(self, device: str = "auto") -> EngineConfig:
         return EngineConfig(
             model=self.source,
@@ -149,8 +164,19 @@ class ModelConfig(models.Model):
             with field_errors(model="source"):
                 self.engine_config()
 
+    def is_assigned_to(self, worker: str) -> bool:
+        return not self.workers or worker in self.workers
+
     def runs_on(self, worker: str) -> bool:
-        return self.enabled and (not self.workers or worker in self.workers)
+        """Whether that worker should have it loaded just now."""
+        if not self.is_assigned_to(worker):
+            return False
+        if not self.enabled:
+            return self.finishes_queue and self.job_set.filter(status="queued").exists()
+        if self.replaces_id is None:
+            return True
+        on_worker = ModelConfig.objects.filter(engines__worker__name=worker)
+        return not on_worker.filter(pk=self.replaces_id).exists()
 
     def live_engines(self) -> "list[EngineState]":
         return list(self.engines.live().select_related("worker"))
@@ -158,8 +184,7 @@ class ModelConfig(models.Model):
     def status(self) -> str:
         """The best state among its engines; `waiting` until one has seen the latest change."""
         if not self.enabled:
-            return "disabled"
+            return "draining" if self.finishes_queue and self.live_engines() else "disabled"
         states = {engine.state for engine in self.engines.live().filter(model_version=self.version)}
-        return next(
-            (s for s in ("ready", "loading", "draining", "failed") if s in states), "waiting"
-        )
+        ranked = ("ready", "paused", "loading", "draining", "failed")
+        return next((state for state in ranked if state in states), "waiting")

@@ -38,4 +38,4 @@ def open_tab(browser, url, cookies, *, statuses=(), **options):
         yield context.new_page()
     finally:
         context.close()
-    assert not problems
+    assert not problems, problems

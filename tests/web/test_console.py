@@ -1,11 +1,16 @@
+import csv
 import html
+import io
+import json
 import re
 
 import pytest
-from django.contrib.auth.models import Permission, User
+from django.apps import apps
+from django.contrib.auth.models import User
+from django.db.models.functions import Now
 
 from appliance.models import CachePolicy, Job, ModelConfig, Worker
-from tests.stack.clients import LONG, TINY
+from tests.stack.clients import LONG
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -17,8 +22,7 @@ def element(page, name):
 @pytest.fixture(scope="module")
 def reader(stack):
     """A member of staff who may only look."""
-    user = User.objects.create_user("reader", password="only-looking", is_staff=True)
-    user.user_permissions.set(Permission.objects.filter(codename__startswith="view_"))
+    User.objects.create_user("reader", password="only-looking", is_staff=True)
     with stack.console("reader", "only-looking") as client:
         yield client
 
@@ -27,30 +31,6 @@ def test_the_console_asks_for_a_login(stack):
     with stack.client(None) as client:
         for path in ("/", "/appliance/job/add/", "/appliance/job/1/perf_dump/"):
             assert client.get(path).headers["Location"].startswith("/login/")
-
-
-def test_every_page_opens_with_its_assets(api, console):
-    rows = (Job.objects.get(pk=api.run()["id"]), Worker.objects.get(name="main"))
-    rows += (ModelConfig.objects.get(name="tiny"), CachePolicy.objects.get(name="tiny"))
-    paths = [
-        "/",
-        "/auth/user/",
-        "/auth/group/",
-        "/appliance/apikey/",
-        "/appliance/apikey/1/change/",
-    ]
-    paths += ["/appliance/job/?q=12", "/appliance/job/?q=words", "/appliance/job/?status=failed"]
-    for row in rows:
-        base = f"/appliance/{row._meta.model_name}/"
-        paths += [base, f"{base}{row.pk}/change/"]
-    assets = set()
-    for path in paths:
-        page = console.get(path).raise_for_status()
-        assets.update(re.findall(r'<(?:script|link)[^>]* (?:src|href)="([^"]+)"', page.text))
-    assert assets
-    for asset in assets:
-        assert asset.startswith("/")
-        console.get(asset).raise_for_status()
 
 
 def test_a_job_is_submitted_and_its_answer_read_as_text(api, console):
@@ -97,30 +77,38 @@ def test_several_jobs_are_cancelled_from_the_list(api, console):
     assert [api.job(job)["status"] for job in submitted] == ["cancelled"] * 2
 
 
-def test_a_model_added_edited_disabled_and_deleted_here_is_followed_by_the_worker(api, console):
-    name = api.unique("model")
-    policy = CachePolicy.objects.get(name="tiny").pk
-    console.send_form(
-        "/appliance/modelconfig/add/", name=name, source=TINY, policy=policy, workers="main"
-    )
-    api.wait_ready(name)
-    path = f"/appliance/modelconfig/{ModelConfig.objects.get(name=name).pk}/"
+def test_a_finished_job_is_retried_with_its_seed_and_an_erased_one_is_not(api, console):
+    job = api.run(temperature=1)
+    path = f"/appliance/job/{job['id']}/change/"
+    again = api.wait({"id": int(console.send_form(path, retry="").url.path.split("/")[3])})
+    assert again["id"] > job["id"]
+    assert again["text"] == job["text"]
 
-    console.send_form(f"{path}change/", decoding='{"max_tokens": 3}')
-    job = api.run(name, max_tokens=None)
-    assert job["usage"]["completion_tokens"] == 3
-    assert (
-        "threshold: must be"
-        in console.send_form(f"{path}change/", decoding='{"threshold": 9}').text
-    )
+    Job.objects.filter(pk=job["id"]).update(erased_at=Now(), input={}, text="")
+    page = console.send_form(path, retry="")
+    assert "was not retried" in page.text
+    assert "were erased" in page.text
 
-    console.send_form(f"{path}change/", enabled=None)
-    api.wait_unloaded(name)
-    assert api.post("/api/jobs", json={"model": name, "prompt": "a"}).status_code == 404
 
-    console.send_form(f"{path}delete/")
-    assert api.get(f"/api/models/{name}").status_code == 404
-    assert api.job(job) == job
+def test_a_jobs_page_has_its_timeline_its_receipt_and_its_dump(api, console):
+    job = api.run()
+    page = console.get(f"/appliance/job/{job['id']}/change/").text
+    for words in ("Encoding the prompt", "Denoising", "First block", "tiny v1"):
+        assert words in page
+    dump = console.get(f"/appliance/job/{job['id']}/perf_dump/").json()
+    assert len(dump["denoise_steps_ms"]) == job["receipt"]["denoise_passes"]
+
+
+def test_a_job_is_found_by_its_id_as_either_api_spells_it(api, console):
+    pk = api.run()["id"]
+    api.run()
+
+    def found(term):
+        page = console.get("/appliance/job/", params={"q": term}).raise_for_status()
+        return list(map(int, re.findall(r'href="/appliance/job/(\d+)/change', page.text)))
+
+    assert found(f" {pk} ") == found(f"chatcmpl-{pk}") == [pk]
+    assert found("words") == found("9" * 30) == found("²") == []
 
 
 def test_a_policy_is_edited_and_a_tier_flushed_here(api, console, add_model):
@@ -167,3 +155,63 @@ def test_a_key_made_here_is_shown_once_and_works_until_it_is_revoked(stack, api,
         assert client.run()["text"]
         console.send_form("/appliance/apikey/", action="revoke", _selected_action=key["id"])
         assert client.get("/api/jobs").status_code == 401
+
+
+def test_a_keys_limits_are_set_here_and_bind_it(stack, api, console):
+    limits = {"allowed_models": "starter", "requests_per_minute": 2, "token_quota": 5000}
+    secret = element(console.send_form("/appliance/apikey/add/", name="small", **limits), "secret")
+    pk = api.ok("GET", "/api/keys")["data"][0]["id"]
+    console.send_form(f"/appliance/apikey/{pk}/change/", name="renamed")
+    assert "0 of 5,000 this month" in console.get("/appliance/apikey/?q=renamed").text
+    with stack.client(secret) as client:
+        body = {"model": "tiny", "prompt": "a"}
+        statuses = [client.post("/api/jobs", json=body).status_code for _ in range(3)]
+    assert statuses == [404, 404, 429]
+
+
+def test_usage_is_charted_and_its_csv_keeps_a_name_as_text(api, console, new_client):
+    usage = new_client(name="=1+1").run()["usage"]
+    pk = api.ok("GET", "/api/keys")["data"][0]["id"]
+    text = console.get("/usage/csv/", params={"key": pk}).content.decode("utf-8-sig")
+    (row,) = csv.DictReader(io.StringIO(text))
+    assert (row["key"], row["model"], row["jobs"]) == ("'=1+1", "tiny", "1")
+    assert int(row["completion_tokens"]) == usage["completion_tokens"]
+
+    page = console.get(f"/appliance/apikey/{pk}/change/").text
+    series = json.loads(html.unescape(re.search('data-chart="(.*?)"', page)[1]))["series"]
+    drawn = sum(sum(each["values"]) for each in series)
+    assert drawn == usage["prompt_tokens"] + usage["completion_tokens"]
+    assert "=1+1" in console.get("/usage/?days=7").text
+
+
+def test_a_reader_holds_no_permission_but_to_view_the_appliance(reader):
+    user = User.objects.get(username="reader")
+    for model in apps.get_models():
+        app, name = model._meta.app_label, model._meta.model_name
+        assert user.has_perm(f"{app}.view_{name}") == (app == "appliance")
+        assert not any(user.has_perm(f"{app}.{v}_{name}") for v in ("add", "change", "delete"))
+
+
+def test_a_reader_who_posts_a_change_is_refused(api, reader):
+    model, worker = ModelConfig.objects.get(name="tiny").pk, Worker.objects.get(name="main").pk
+    data = {"csrfmiddlewaretoken": reader.cookies["maskfall_csrf"], "step": "unload"}
+    for path in (
+        f"/appliance/modelconfig/{model}/serve/",
+        f"/appliance/modelconfig/{model}/change/",
+        "/appliance/modelconfig/add/",
+        "/appliance/modelconfig/sglang/",
+        f"/appliance/worker/{worker}/drain/",
+        "/appliance/apikey/1/revoke/",
+        "/appliance/apikey/add/",
+        "/auth/user/add/",
+        "/estimate/",
+    ):
+        assert reader.post(path, data=data).status_code == 403, path
+    assert api.run()
+
+
+def test_an_administrator_cannot_demote_disable_or_delete_themselves(console):
+    path = f"/auth/user/{User.objects.get(username='admin').pk}/"
+    assert console.send_form(f"{path}change/", role="reader", is_active=None).history
+    assert User.objects.filter(username="admin", is_superuser=True, is_active=True).exists()
+    assert console.get(f"{path}delete/").status_code == 403

@@ -33,7 +33,7 @@ def chart(
             for colour, label in enumerate(series)
             if label in drawn
         ],
-        "legend": len(series) > 1,
+        "legend": len(series) > 1 or stacked,
     }
     context = {"name": name, "title": title, "note": note, "empty": empty}
     return render_to_string(

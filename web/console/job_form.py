@@ -3,7 +3,7 @@ from typing import Any
 from django import forms
 from unfold import widgets
 
-from appliance import jobs
+from appliance import intake
 from appliance.door import Submission
 from appliance.errors import Refusal
 from appliance.models import Job, ModelConfig
@@ -56,7 +56,7 @@ class JobForm(forms.Form):
                 messages=[{"role": "user", "content": text}] if data["chat"] else None,
                 options=data["options"] | given,
             )
-            return jobs.submit_job(data["model"].name, submission, None)
+            return intake.submit_job(data["model"].name, submission, None)
         except (InvalidInput, Refusal) as error:
             field = "prompt" if error.field == "messages" else error.field
             self.add_error(field if field in self.fields else "options", str(error))

@@ -1,59 +1,85 @@
+import re
 from typing import Any
 
-from django.contrib import admin
-from django.db.models import JSONField
-from django.http import HttpRequest
-from unfold.widgets import UnfoldAdminTextareaWidget, UnfoldAdminTextInputWidget
+from django.contrib import admin, messages
+from django.core.exceptions import ValidationError
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.utils.html import format_html, format_html_join
+from django.views.decorators.http import require_POST
 
-from appliance import configuration
-from appliance.models import CachePolicy, ModelConfig
-from web.console import navigation
+from appliance import configuration, serving
+from appliance.errors import Conflict
+from appliance.models import CachePolicy, Job, ModelConfig, Worker
+from web.console import engines, navigation, pages
 from web.console.flushing import FlushActions
-from web.console.parts import badge, engine_news, engine_table, link
+from web.console.model_form import FIELDSETS, ModelForm
+from web.console.model_sources import choose_source
+from web.console.parts import badge, engine_news, link, url_of
 
 
 @admin.register(ModelConfig)
 class ModelConfigAdmin(FlushActions):
     models_lookup = "pk"
-    list_display = ("name", "state", "source", "cache_policy", "details")
+    form = ModelForm
+    fieldsets = FIELDSETS
+    list_display = ("name", "state", "origin", "cache_policy", "details")
     search_fields = ("name", "source")
-    change_form_outer_before_template = "console/engines.html"
-    formfield_overrides = {JSONField: {"widget": UnfoldAdminTextareaWidget(attrs={"rows": 2})}}
-    fieldsets = (
-        (
-            None,
-            {"fields": ("name", "source", "revision", "adapter", "policy", "enabled", "workers")},
-        ),
-        ("Decoding", {"fields": ("decoding", "block_size", "context_length")}),
-        ("Precision", {"fields": ("dtype", "weight_dtype", "kv_dtype")}),
-        ("Capacity", {"fields": ("memory_fraction", "max_running_requests", "max_pass_tokens")}),
-        ("Kernels", {"fields": ("kernels", "attention", "cuda_graphs")}),
-    )
+    actions = None
+    change_list_template = "console/live_list.html"
+    change_form_outer_before_template = "console/models/status.html"
+    add_label = "Add a model"
+    empty_icon = "deployed_code"
+    empty_text = "Choose one from the catalogue, name a hub id or folder, or paste a command."
 
     @admin.display(description="Status")
     def state(self, model: ModelConfig) -> str:
         return badge(model.status())
 
+    @admin.display(description="Source", ordering="source")
+    def origin(self, model: ModelConfig) -> str:
+        return format_html('<span class="console-wrap">{}</span>', model.source)
+
     @admin.display(ordering="policy__name")
     def cache_policy(self, model: ModelConfig) -> str:
         return link(model.policy)
 
+    @admin.display(description="Workers")
     def details(self, model: ModelConfig) -> str:
-        return "; ".join(f"{e.worker}: {engine_news(e)}" for e in model.live_engines()) or "-"
+        rows = ((link(engine.worker), engine_news(engine)) for engine in model.live_engines())
+        return format_html_join("", '<p class="console-row">{} {}</p>', rows) or _why_idle(model)
 
-    def get_form(self, request: HttpRequest, obj: Any = None, **options: Any) -> Any:
-        widgets = {"workers": UnfoldAdminTextInputWidget()}
-        return super().get_form(request, obj, widgets=widgets, **options)
+    def add_view(self, request: HttpRequest, *args: Any, **options: Any) -> HttpResponse:
+        if request.method == "GET" and not request.GET and self.has_add_permission(request):
+            return choose_source(request)
+        return super().add_view(request, *args, **options)
 
     def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
-        default = CachePolicy.objects.filter(name="default").first()
-        return {"policy": default} | super().get_changeform_initial_data(request)
+        policies = CachePolicy.objects.all()
+        # People paste the address of a model's page, too.
+        source = re.sub(r"^https://huggingface\.co/", "", request.GET.get("source", "").strip())
+        return {
+            "policy": policies.filter(name="default").first() or policies.first(),
+            "source": source.rstrip("/"),
+            "name": re.sub(r"[^A-Za-z0-9._:-]+", "-", source.rstrip("/").rpartition("/")[2]),
+        }
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], **options: Any
     ) -> Any:
         if model := options["obj"]:
-            context["engines"] = engine_table(model.live_engines())
+            loaded = model.live_engines()
+            context |= {
+                "status": model.status(),
+                "engines": engines.engine_table(loaded, empty=_why_idle(model)),
+                "has_failed": any(engine.state == "failed" for engine in loaded),
+                "queued": model.job_set.filter(status=Job.Status.QUEUED).count(),
+                "others": [
+                    other
+                    for other in ModelConfig.objects.exclude(pk=model.pk)
+                    if other.status() in ("disabled", "failed")
+                ],
+            }
         return super().render_change_form(request, context, **options)
 
     def save_model(self, request: HttpRequest, obj: ModelConfig, form: Any, change: bool) -> None:
@@ -61,6 +87,52 @@ class ModelConfigAdmin(FlushActions):
 
     def delete_model(self, request: HttpRequest, obj: ModelConfig) -> None:
         configuration.delete_model(obj)
+
+    # A change starts a load, and the model's page is where that shows.
+    def response_post_save_add(self, request: HttpRequest, obj: ModelConfig) -> Any:
+        return redirect(url_of(obj))
+
+    response_post_save_change = response_post_save_add
+
+
+@pages.page(
+    "appliance/modelconfig/<int:pk>/serve/", name="serve", permission="appliance.change_modelconfig"
+)
+@require_POST
+def serve(request: HttpRequest, pk: int) -> HttpResponse:
+    model = get_object_or_404(ModelConfig, pk=pk)
+    step = request.POST.get("step", "")
+    steps = {
+        "load": serving.load_model,
+        "unload": serving.unload_model,
+        "drain": serving.drain_model,
+    }
+    try:
+        if step in steps:
+            steps[step](model)
+        elif step == "switch":
+            new = get_object_or_404(ModelConfig, name=request.POST.get("to", ""))
+            serving.switch_models(model, new)
+            model = new
+        else:
+            raise Http404
+    except Conflict as refusal:
+        messages.error(request, str(refusal))
+    except ValidationError as error:
+        messages.error(request, " ".join(error.messages))
+    return redirect(url_of(model))
+
+
+def _why_idle(model: ModelConfig) -> str:
+    if not model.enabled:
+        return "Not loaded."
+    if model.replaces and model.replaces.live_engines():
+        return f"It loads once {model.replaces} has finished its jobs."
+    if any(map(model.is_assigned_to, Worker.objects.live().values_list("name", flat=True))):
+        return "Waiting for a worker to begin."
+    if model.workers:
+        return f"None of its workers is running ({', '.join(model.workers)})."
+    return "No worker is running."
 
 
 navigation.add_list("Serving", 10, "Models", icon="deployed_code", model=ModelConfig)

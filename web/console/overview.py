@@ -1,4 +1,155 @@
-from web.console import navigation
+"""The front page: how the appliance is now, and how it has been."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any
+
+from django.db.models.functions import Now
+from django.http import HttpRequest, HttpResponse
+from django.utils.safestring import SafeString
+from django.utils.text import Truncator
+
+from appliance import series
+from appliance.models import EngineState, Job, ModelConfig, Schedule, Worker
+from appliance.series import Point
+from web.console import engines, navigation, pages, words
+from web.console.charts import chart
+from web.console.parts import engine_news, link, stat, table
+from web.console.workers import device, worker_badge
+
+TIER_NAMES = {"device": "Device", "host": "Host", "storage": "Storage"}
+TIME_FORMATS = {"hour": "%H:%M", "day": "%H:%M", "week": "%a %H:%M"}
+LISTED = 5
+
+Reader = Callable[[Point], float | None]
+
+
+@pages.page("", name="index", permission="appliance.view_job")
+def overview(request: HttpRequest) -> HttpResponse:
+    names = list(ModelConfig.objects.values_list("name", flat=True))
+    span = given if (given := request.GET.get("span", "")) in series.SPANS else "hour"
+    model = given if (given := request.GET.get("model", "")) in names else None
+    hour = series.series("hour", model)
+    points = hour if span == "hour" else series.series(span, model)
+    return pages.render(
+        request,
+        "console/overview.html",
+        title="Overview",
+        spans=series.SPANS,
+        span=span,
+        models=names,
+        model=model,
+        has_jobs=Job.objects.exists(),
+        has_workers=Worker.objects.live().exists(),
+        is_ready=EngineState.objects.ready().exists(),
+        stats=_stats(hour, model),
+        workers=_workers(),
+        charts=_charts(points, span)
+        if any(p.jobs or p.queue_depth or p.running for p in points)
+        else [],
+        failures=_failures(),
+        runs=_next_runs(),
+    )
+
+
+def _stats(hour: list[Point], model: str | None) -> list[SafeString]:
+    queues = [queue for name, queue in series.queues().items() if model in (None, name)]
+    depth = sum(queue.depth for queue in queues)
+    age = max((queue.age_seconds for queue in queues), default=0)
+    running = Job.objects.filter(status=Job.Status.RUNNING)
+    running = running.filter(model_name=model) if model else running
+    # The minute in progress may have had no reading yet.
+    rate = hour[-1].tokens_per_s or hour[-2].tokens_per_s
+    waits = [(point.first_block_ms, point.jobs) for point in hour]
+    passes = [(point.tokens_per_pass, point.tokens_per_s) for point in hour]
+    hits = [(sum(filter(None, p.hit_rate.values())), p.prompt_tokens_per_s) for p in hour]
+    return [
+        stat("Tokens/s", f"{rate:,.0f}", f"{words.counted(running.count(), 'job')} running"),
+        stat("Queued", f"{depth:,}", f"oldest {words.duration(age)}" if depth else "no job waits"),
+        _mean("First block", waits, lambda ms: words.duration(ms / 1000)),
+        _mean("Tokens per pass", passes, "{:.1f}".format),
+        _mean("Cache hit rate", hits, "{:.0%}".format),
+    ]
+
+
+def _mean(
+    label: str, weighted: Sequence[tuple[float | None, float]], show: Callable[[float], str]
+) -> SafeString:
+    pairs = [(value, weight) for value, weight in weighted if value is not None and weight]
+    total = sum(weight for _, weight in pairs)
+    text = show(sum(value * weight for value, weight in pairs) / total) if total else words.NOTHING
+    return stat(label, text, "mean of the last hour")
+
+
+def _workers() -> list[dict[str, object]]:
+    workers = Worker.objects.filter(heartbeat_at__gt=Now() - timedelta(days=1))
+    return [
+        {
+            "link": link(worker),
+            "badge": worker_badge(worker),
+            "device": device(worker),
+            "memory": engines.memory(worker) if worker.is_live() else worker.error,
+            "engines": [
+                {"model": engine.model, "state": engine.state, "news": engine_news(engine)}
+                for engine in (worker.engines.all() if worker.is_live() else ())
+            ],
+        }
+        for worker in workers.prefetch_related("engines__model")
+        if worker.error or worker.state != Worker.State.STOPPED
+    ]
+
+
+def _charts(points: list[Point], span: str) -> list[SafeString]:
+    labels = [point.at.strftime(TIME_FORMATS[span]) for point in points]
+
+    def draw(name: str, title: str, lines: Mapping[str, Reader], **options: Any) -> SafeString:
+        values = {label: [read(point) for point in points] for label, read in lines.items()}
+        return chart(name, title, labels, values, empty=f"Nothing in the last {span}.", **options)
+
+    def percent(measure: str, tier: str) -> Reader:
+        return lambda p: None if (share := getattr(p, measure)[tier]) is None else 100 * share
+
+    tiers = TIER_NAMES.items()
+    hits = {label: percent("hit_rate", tier) for tier, label in tiers}
+    fill = {label: percent("fill", tier) for tier, label in tiers if tier in series.POOLS}
+    jobs = {"Ended": lambda p: p.jobs - p.failed, "Failed": attrgetter("failed")}
+    load = {"Queued": attrgetter("queue_depth"), "Running": attrgetter("running")}
+    return [
+        draw("tokens", "Answer tokens/s", {"Tokens/s": attrgetter("tokens_per_s")}),
+        draw("first", "Time to first block", {"Mean": attrgetter("first_block_ms")}, unit="ms"),
+        draw("passes", "Tokens per pass", {"Mean": attrgetter("tokens_per_pass")}),
+        draw("hits", "Cache hit rate by tier", hits, unit="%", kind="bar", stacked=True),
+        draw("fill", "Cache fill by tier", fill, unit="%"),
+        draw("prompts", "Prompt tokens/s", {"Tokens/s": attrgetter("prompt_tokens_per_s")}),
+        draw("queue", "Queue depth", load),
+        draw("age", "Queue age", {"Oldest job": attrgetter("queue_age_seconds")}, unit="s"),
+        draw("jobs", "Jobs", jobs, kind="bar", stacked=True),
+    ]
+
+
+def _failures() -> SafeString:
+    failed = Job.objects.filter(status=Job.Status.FAILED).only("model_name", "error", "finished_at")
+    rows = (
+        (
+            link(job, job.pk),
+            words.relative(job.finished_at) if job.finished_at else "",
+            Truncator(f"{job.model_name}: {(job.error or {}).get('message')}").chars(120),
+        )
+        for job in failed[:LISTED]
+    )
+    return table(("Job", "When", "Error"), rows, empty="No job has failed.")
+
+
+def _next_runs() -> SafeString:
+    due = Schedule.objects.filter(paused=False).order_by("next_run_at")[:LISTED]
+    rows = (
+        (link(schedule), words.relative(at), words.exact(at))
+        for schedule in due
+        if (at := schedule.next_run_at)
+    )
+    return table(("Schedule", "When", "At"), rows, empty="No run is scheduled.")
+
 
 navigation.add(
     "", 10, "Overview", icon="dashboard", url_name="admin:index", permission="appliance.view_job"

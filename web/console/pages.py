@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
+from django.db.models import Model
 from django.http import HttpRequest
 from django.http.response import HttpResponseBase
+from django.shortcuts import get_object_or_404
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 
 View = Callable[..., HttpResponseBase]
+Row = TypeVar("Row", bound=Model)
 
 routes: list[URLPattern] = []
 
@@ -34,6 +37,11 @@ def page(route: str, *, name: str, permission: str) -> Callable[[View], View]:
 def require(request: HttpRequest, permission: str) -> None:
     if not request.user.has_perm(permission):
         raise PermissionDenied
+
+
+def find(model: type[Row], pk: str) -> Row:
+    """The row that the admin's own routes name, with any text for its id."""
+    return get_object_or_404(model, pk=int(pk) if pk.isdecimal() and len(pk) < 19 else 0)
 
 
 def render(request: HttpRequest, template: str, *, title: str, **context: Any) -> TemplateResponse:

@@ -9,7 +9,9 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from appliance.models import EngineState
+from web.console import words
 
+_STAGES = {"download": "Downloading", "weights": "Loading weights", "warm_up": "Warming up"}
 _COLOURS = {
     "success": ("ready", "succeeded", "active", "completed", "applied", "fits"),
     "info": ("loading", "running", "validating", "in_progress", "finalizing"),
@@ -23,13 +25,13 @@ _COLOURS = {
         "tight",
         "locked",
     ),
-    "danger": ("failed", "lost", "expired", "too large", "unhealthy"),
+    "danger": ("failed", "lost", "expired", "too large", "unhealthy", "unsupported"),
 }
 
 
-def badge(state: str) -> SafeString:
+def badge(state: str, text: str = "") -> SafeString:
     colour = next((colour for colour, states in _COLOURS.items() if state in states), None)
-    context = {"text": state.replace("_", " "), "variant": colour}
+    context = {"text": text or state.replace("_", " "), "variant": colour}
     return render_to_string("unfold/helpers/label.html", context)
 
 
@@ -82,27 +84,16 @@ def empty_state(
     return render_to_string("console/parts/empty.html", context)
 
 
-def engine_table(engines: Iterable[EngineState]) -> SafeString:
-    rows = (
-        (
-            link(engine.model),
-            link(engine.worker),
-            badge(engine.state),
-            f"{engine.policy_name} v{engine.policy_version}",
-            engine_news(engine),
-        )
-        for engine in engines
-    )
-    headers = ("Model", "Worker", "State", "Policy in force", "Details")
-    return table(headers, rows, empty="No worker has an engine for this yet.")
-
-
 def engine_news(engine: EngineState) -> str:
     if engine.error:
-        return engine.error
+        return format_html('<span class="console-bad console-wrap">{}</span>', engine.error)
     if progress := engine.progress:
-        share = progress["done"] / max(progress["total"], 1)
-        return f"{progress['stage'].replace('_', '-').capitalize()}: {share:.0%}"
+        stage, done, total = progress["stage"], progress["done"], progress["total"]
+        amount = f"{done / max(total, 1):.0%}"
+        if stage == "download":
+            amount = f"{words.size(done)} of {words.size(total)}"
+        return meter(done, total, f"{_STAGES[stage]}: {amount}")
     if engine.pool_tokens:
-        return f"{engine.jobs} of {engine.capacity} jobs; a pool of {engine.pool_tokens:,} tokens"
+        pool = f"a pool of {engine.pool_tokens:,} tokens"
+        return f"{words.counted(engine.jobs, 'job')}; {pool}"
     return "Starting"

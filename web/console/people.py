@@ -42,6 +42,8 @@ class PersonForm(RoleForm, UserChangeForm):
 
 
 admin.site.unregister([User, Group])
+# Unfold takes its headings from these.
+User._meta.verbose_name, User._meta.verbose_name_plural = "person", "people"
 
 
 @admin.register(User)

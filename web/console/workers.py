@@ -1,51 +1,101 @@
 from typing import Any
 
 from django.contrib import admin
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.utils.html import format_html_join
+from django.views.decorators.http import require_POST
 from unfold.admin import ModelAdmin
 
-from appliance.models import Worker
-from web.console import navigation
-from web.console.parts import badge, engine_table
+from appliance import fleet
+from appliance.models import ModelConfig, Worker
+from web.console import engines, navigation, pages, words
+from web.console.parts import badge, facts, link, url_of
 
 
 @admin.register(Worker)
 class WorkerAdmin(ModelAdmin):
-    list_display = ("name", "standing", "device", "device_name", "models", "heartbeat_at")
-    fields = (
-        "standing",
-        "error",
-        "hostname",
-        "pid",
-        "device",
-        "device_name",
-        "started_at",
-        "heartbeat_at",
+    list_display = ("name", "standing", "hardware", "memory", "models", "seen")
+    actions = None
+    change_list_template = "console/live_list.html"
+    empty_icon = "memory"
+    empty_text = (
+        "A worker runs models on one GPU or CPU. Start one with: python manage.py worker. "
+        "It appears here within seconds."
     )
-    change_form_outer_before_template = "console/engines.html"
 
     @admin.display(description="Status")
     def standing(self, worker: Worker) -> str:
-        return badge(worker.status())
+        return worker_badge(worker)
+
+    @admin.display(description="Device")
+    def hardware(self, worker: Worker) -> str:
+        return device(worker)
+
+    def memory(self, worker: Worker) -> str:
+        return engines.memory(worker)
 
     def models(self, worker: Worker) -> str:
-        engines = worker.engines.live().select_related("model")
-        return ", ".join(f"{engine.model} ({engine.state})" for engine in engines) or "-"
+        loaded = worker.engines.live().select_related("model")
+        rows = ((link(engine.model), badge(engine.state)) for engine in loaded)
+        return format_html_join("", '<p class="console-row py-0.5">{} {}</p>', rows) or "None"
 
-    def render_change_form(
-        self, request: HttpRequest, context: dict[str, Any], **options: Any
-    ) -> Any:
-        context["engines"] = engine_table(options["obj"].engines.live())
-        return super().render_change_form(request, context, **options)
+    @admin.display(description="Last seen", ordering="heartbeat_at")
+    def seen(self, worker: Worker) -> str:
+        return words.relative(worker.heartbeat_at)
+
+    def change_view(self, request: HttpRequest, object_id: str, **options: Any) -> HttpResponse:
+        pages.require(request, "appliance.view_worker")
+        worker = pages.find(Worker, object_id)
+        assigned = [m for m in ModelConfig.objects.all() if m.is_assigned_to(worker.name)]
+        shares = ((link(m), f"{m.memory_fraction:.0%}") for m in assigned if m.enabled)
+        return pages.render(
+            request,
+            "console/worker.html",
+            title=worker.name,
+            opts=self.opts,
+            original=worker,
+            badge=worker_badge(worker),
+            may_delete=self.has_delete_permission(request, worker),
+            engines=engines.engine_table(
+                worker.engines.live().select_related("model", "worker"),
+                empty="No model is loaded. Assign one to this worker on the model's page.",
+            ),
+            facts=facts(
+                {
+                    "Device": device(worker),
+                    "Memory": engines.memory(worker),
+                    "Memory budgets": format_html_join(", ", "{} {}", shares) or None,
+                    "Process": f"{worker.pid} on {worker.hostname}",
+                    "Started": words.relative(worker.started_at),
+                    "Last seen": words.relative(worker.heartbeat_at),
+                }
+            ),
+        )
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 
-    def has_change_permission(self, request: HttpRequest, obj: Worker | None = None) -> bool:
-        return False
-
     def has_delete_permission(self, request: HttpRequest, obj: Worker | None = None) -> bool:
         return super().has_delete_permission(request, obj) and not (obj and obj.is_live())
+
+
+@pages.page("appliance/worker/<int:pk>/drain/", name="drain", permission="appliance.change_worker")
+@require_POST
+def drain(request: HttpRequest, pk: int) -> HttpResponse:
+    worker = get_object_or_404(Worker, pk=pk)
+    (fleet.resume_worker if "resume" in request.POST else fleet.drain_worker)(worker)
+    return redirect(url_of(worker))
+
+
+def worker_badge(worker: Worker) -> str:
+    status = worker.status()
+    return badge("active" if status == Worker.State.RUNNING else status, status)
+
+
+def device(worker: Worker) -> str:
+    name = worker.device_name
+    return name if worker.device == "cpu" else f"{name} ({worker.device})"
 
 
 navigation.add_list("Serving", 20, "Workers", icon="memory", model=Worker)

@@ -4,7 +4,6 @@ from django.template import Library
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
-from appliance.models import EngineState, Job
 from web.console import parts
 
 register = Library()
@@ -44,28 +43,3 @@ def add_label(model_admin: Any) -> str:
 @register.filter
 def without_app(crumbs: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return crumbs[1:] or crumbs
-
-
-RECENT_JOBS = 8
-
-
-@register.simple_tag
-def live_engines() -> SafeString:
-    return parts.engine_table(EngineState.objects.live().select_related("worker", "model"))
-
-
-@register.simple_tag
-def recent_jobs() -> SafeString:
-    jobs = Job.objects.only("model_name", "status", "prompt_tokens", "completion_tokens")
-    rows = (
-        (
-            parts.link(job),
-            job.model_name,
-            parts.badge(job.status),
-            job.prompt_tokens,
-            job.completion_tokens,
-        )
-        for job in jobs[:RECENT_JOBS]
-    )
-    headers = ("Job", "Model", "Status", "Prompt tokens", "Answer tokens")
-    return parts.table(headers, rows, empty="No jobs yet.")
