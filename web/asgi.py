@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from django.apps import apps
 from django.conf import settings
@@ -10,7 +11,7 @@ from servestatic import ServeStaticASGI
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "appliance.settings")
 
-django_application = get_asgi_application()
+django_application: Any = get_asgi_application()
 
 # These import models, which needs Django to have been set up.
 from web.gate import with_body_limits  # noqa: E402

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -129,10 +128,13 @@ class Follower:
         if self._transcripts:
             transcript = self._transcripts[choice]
             offset = transcript.shown
-            # A job that was cut short may have kept less than it had streamed.
-            with suppress(() if job.status == Job.Status.SUCCEEDED else Conflict):
+            try:
                 if text := transcript.finish(job.text):
                     yield Delta(choice, offset, text, transcript.mark)
+            except Conflict:
+                # A job that was cut short may have kept less than it had streamed.
+                if job.status == Job.Status.SUCCEEDED:
+                    raise
         yield Done(choice, job)
 
     async def _read(self, seconds: float) -> list[tuple[int, Entry]]:
@@ -141,7 +143,10 @@ class Follower:
             streams: Any = await _redis().xread(self._cursors, block=block)
         except (RedisError, OSError):
             await asyncio.sleep(min(seconds, REDIS_REST_SECONDS))
-            return []
+            streams = []
+        # redis-py sends under `asyncio.wait_for`, which before Python 3.12 can swallow a cancel.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError
         entries = []
         for key, rows in streams:
             self._cursors[key] = rows[-1][0]

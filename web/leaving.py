@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 from django.db import InterfaceError, OperationalError
@@ -21,27 +21,46 @@ Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[Any], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-EXITS = "maskfall.exits"
+EXIT = "maskfall.exit"
+
+
+@dataclass
+class _Exit:
+    reached: asyncio.Event = field(default_factory=asyncio.Event)
+    duties: list["asyncio.Task[None]"] = field(default_factory=list)
 
 
 def with_exits(app: App) -> App:
-    """Neither a view nor its stream sees every disconnect: one can fall between the two."""
+    """Django only cancels a view or its stream, and a disconnect can fall between the two."""
 
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
-        async with AsyncExitStack() as exits:
-            await app(scope | {EXITS: exits}, receive, send)
+        exit = _Exit()
+
+        async def listen() -> dict[str, Any]:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                exit.reached.set()
+            return message
+
+        try:
+            await app(scope | {EXIT: exit}, listen, send)
+        finally:
+            exit.reached.set()
+            await asyncio.gather(*exit.duties)
 
     return wrapped
 
 
 async def tie_to_request(request: HttpRequest, making: Awaitable[Follower]) -> Follower:
     """Whatever the follower has not seen finish when the request ends is cancelled."""
+    exit: _Exit = request.scope[EXIT]  # type: ignore[attr-defined]
     made = asyncio.ensure_future(making)
-    request.scope[EXITS].push_async_callback(_cancel, made)  # type: ignore[attr-defined]
+    exit.duties.append(asyncio.create_task(_cancel_at(exit, made)))
     return await asyncio.shield(made)
 
 
-async def _cancel(made: "asyncio.Future[Follower]") -> None:
+async def _cancel_at(exit: _Exit, made: "asyncio.Future[Follower]") -> None:
+    await exit.reached.wait()
     await asyncio.wait([made])
     if made.cancelled() or made.exception() or not (ids := made.result().unfinished):
         return

@@ -6,9 +6,10 @@ from appliance.models import ApiKey
 
 
 def routes(api):
-    for path, methods in api.ok("GET", "/api/openapi.json")["paths"].items():
-        for method in methods:
-            yield method.upper(), re.sub("{.*?}", "1", path)
+    for root in ("api", "v1"):
+        for path, methods in api.ok("GET", f"/{root}/openapi.json")["paths"].items():
+            for method in methods:
+                yield method.upper(), re.sub("{.*?}", "1", path)
 
 
 @pytest.mark.parametrize("key", [None, "mf-wrong"])
@@ -22,16 +23,19 @@ def test_every_route_needs_a_known_key(stack, api, key):
 
 def test_only_an_administrators_key_may_manage(api, new_client):
     client = new_client()
-    managing = [route for route in routes(api) if not route[1].startswith("/api/jobs")]
+    for_any_key = ("/api/jobs", "/api/batches", "/api/keys/self", "/v1/")
+    managing = [route for route in routes(api) if not route[1].startswith(for_any_key)]
     assert {client.request(*route).status_code for route in managing} == {403}
 
 
 def test_a_key_sees_only_its_own_jobs(api, new_client):
     owner, other = new_client(), new_client()
     job = owner.run()
-    for method, tail in (("GET", ""), ("GET", "/perf_dump"), ("POST", "/cancel")):
-        assert other.request(method, f"/api/jobs/{job['id']}{tail}").status_code == 404
-    assert other.ok("GET", "/api/jobs")["data"] == []
+    for method, path in routes(api):
+        if path.startswith("/api/jobs/1"):
+            assert other.request(method, path.replace("1", str(job["id"]))).status_code == 404
+    assert other.ok("GET", "/api/jobs", key_id=job["key_id"])["data"] == []
+    assert api.ok("GET", "/api/jobs", key_id=job["key_id"])["data"] == [job]
     assert api.job(job) == job
 
 
@@ -52,9 +56,10 @@ def test_the_probes_and_metrics_need_no_key(stack):
         }
 
 
-def test_the_api_reference_loads_everything_from_this_server(stack):
+@pytest.mark.parametrize("page", ["/api/docs", "/v1/docs"])
+def test_the_api_reference_loads_everything_from_this_server(stack, page):
     with stack.client(None) as client:
-        assets = re.findall(r'(?:src|href)="([^"]+)"', client.get("/api/docs").text)
+        assets = re.findall(r'(?:src|href)="([^"]+)"', client.get(page).text)
         assert any("swagger-ui-bundle" in asset for asset in assets)
         for asset in assets:
             assert asset.startswith("/static/")

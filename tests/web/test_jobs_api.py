@@ -160,6 +160,9 @@ def test_the_worker_checks_prompts_when_web_cannot_read_the_model(api, add_model
     assert api.run(model, **options_of(CASES[0]))["text"] == CASES[0]["output_text"]
     job = api.wait(api.submit(model, max_tokens=CONTEXT))
     assert (job["status"], job["error"]["code"]) == ("failed", "context_length_exceeded")
+    body = {"model": model, "prompt": "Water", "max_tokens": CONTEXT, "stream": True}
+    assert error_of(api.post("/v1/completions", json=body), 400)["code"] == job["error"]["code"]
+    assert api.post("/v1/completions", json=body | {"max_tokens": 4}).text.endswith("[DONE]\n\n")
 
 
 @pytest.mark.parametrize(

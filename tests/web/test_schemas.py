@@ -1,0 +1,78 @@
+"""Requests that Schemathesis makes from the OpenAPI schemas, valid and not."""
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import response_schema_conformance
+
+from tests.stack.clients import TINY
+
+EXAMPLES = 5  # for each operation, both valid and not
+
+# Nothing that is made up may send the appliance to a folder or a host.
+PLACES = {
+    "source": str(TINY),
+    "adapter": None,
+    "revision": None,
+    "storage_url": None,
+    "events_endpoint": None,
+    "webhook_url": None,
+    "host": "localhost",
+    "workers": ["nobody"],
+}
+# Names that exist, so that a request gets past looking them up.
+NAMES = {"model": "tiny", "policy": "tiny"}
+
+
+def tame(case):
+    if isinstance(case.body, dict):
+        case.body = case.body | {k: v for k, v in (PLACES | NAMES).items() if k in case.body}
+        if "source" in case.body:
+            case.body["workers"] = PLACES["workers"]
+        if case.path.endswith(("/jobs", "/completions")) and not case.body.get("max_tokens"):
+            case.body |= {"max_tokens": 4}
+        if case.path.endswith("/completions") and type(case.body.get("n")) is int:
+            case.body["n"] = min(case.body["n"], 3)
+
+
+def is_harmful(case):
+    """Whether it would change the key, the model or the worker that the run depends on."""
+    target = set(map(str, (case.path_parameters or {}).values()))
+    vital = {"1"} if "/keys/" in case.path else {"tiny", "main", "starter"}
+    return case.method != "GET" and target & vital
+
+
+@pytest.mark.parametrize("root", ["api", "v1"])
+def test_no_request_gets_a_server_error_or_an_answer_outside_the_schema(spare_stack, root):
+    api = spare_stack.api
+    api.run()
+    schema = schemathesis.openapi.from_dict(api.ok("GET", f"/{root}/openapi.json"))
+    headers = {"Authorization": api.headers["Authorization"]}
+    statuses = set()
+
+    def exercise(cases):
+        @settings(
+            derandomize=True,
+            database=None,
+            deadline=None,
+            max_examples=EXAMPLES,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(cases)
+        def run(case):
+            if not is_harmful(case):
+                tame(case)
+                response = case.call(spare_stack.url, headers=headers, proxies={"http": None})
+                case.validate_response(response, [not_a_server_error, response_schema_conformance])
+                statuses.add(response.status_code)
+
+        run()
+
+    for operation in (result.ok() for result in schema.get_all_operations()):
+        exercise(operation.as_strategy())
+        if operation.body or operation.query:
+            exercise(operation.as_strategy(GenerationMode.NEGATIVE))
+    assert {200, 400, 404} <= statuses
