@@ -18,6 +18,7 @@ from kernels.linear import Quantized, Weight
 from kernels.quantize_triton import operands, quantize
 
 FEW_TOKENS = 64
+CUBLAS_TILE = (128, 192)  # outputs, tokens
 
 
 class Tiling(NamedTuple):
@@ -158,8 +159,23 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
 
 def partial_linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """The product, perhaps as [tokens, parts, outputs] for `add_norm` to sum."""
-    out = _ours(x, weight, splittable=True) if bias is None else None
-    return _cublas(x, weight, bias) if out is None else out
+    if bias is not None:
+        return _cublas(x, weight, bias)
+    if (out := _ours(x, weight, splittable=True)) is not None:
+        return out
+    (outputs, depth), tokens = weight.shape, len(x)
+    tiles = ceil_div(outputs, CUBLAS_TILE[0]) * ceil_div(tokens, CUBLAS_TILE[1])
+    halves = depth >= 4096 and depth % 32 == 0 and 2 * tiles <= processors(x.device)
+    if isinstance(weight, Quantized) or not halves:
+        return _cublas(x, weight)
+    # Too few of cuBLAS's best tiles would fill the GPU, so each half of the sum gets its own.
+    out = x.new_empty(tokens, 2, outputs)
+    left, right = (
+        x.view(tokens, 2, -1).transpose(0, 1),
+        weight.view(outputs, 2, -1).permute(1, 2, 0),
+    )
+    torch.bmm(left, right, out=out.transpose(0, 1))
+    return out
 
 
 def gated_linear(x: Tensor, gate_up: Weight) -> Tensor:

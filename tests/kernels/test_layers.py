@@ -28,8 +28,8 @@ def test_the_fused_norm_adds_to_the_residual_and_normalises_it(shape):
 
 @pytest.mark.parametrize(
     ("tokens", "outputs", "depth"),
-    [(3, 80, 192), (20, 48, 512), (200, 2500, 32), (4, 32, 24)]
-    + [on_gpu(tokens, 4096, 12288) for tokens in (4, 32, 64, 384)],
+    [(3, 80, 192), (20, 48, 512), (200, 2500, 32), (4, 32, 24), (70, 16, 4096)]
+    + [on_gpu(tokens, 2048, 12288) for tokens in (4, 32, 64, 384)],
 )
 def test_dense_products_agree_with_torch(tokens, outputs, depth):
     x, weight = randn(tokens, depth), randn(2 * outputs, depth, scale=depth**-0.5)
