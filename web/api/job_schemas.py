@@ -12,6 +12,8 @@ from appliance.storable import unpack_uint32
 from appliance.strict import Strict, one_error
 
 MAX_ID = 2**63 - 1
+# OpenAPI names an enum after its class, and a batch has a `Status` too.
+JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
 class Message(Strict):
@@ -73,7 +75,7 @@ class Receipt(Schema):
 class JobOut(Schema):
     id: int
     model: str = Field(validation_alias="model_name")
-    status: Job.Status
+    status: JobStatus
     text: str
     output_ids: list[int]
     finish_reason: str | None
@@ -116,7 +118,7 @@ class JobPage(Schema):
 
 
 class JobFilter(Schema):
-    status: Job.Status | None = None
+    status: JobStatus | None = None
     model: str | None = None
     key_id: int | None = Field(None, ge=0, le=MAX_ID)
     after: int | None = Field(None, ge=0, le=MAX_ID, description="The last id of the page before")

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from appliance import intake, jobs
 from appliance.errors import Conflict
-from appliance.models import ApiKey, Job
+from appliance.models import ApiKey, Job, ModelConfig
 from appliance.outcomes import full_perf_dump
 from web import sse
 from web.api.job_schemas import JobFilter, JobIn, JobOut, JobPage, Receipt
@@ -44,6 +44,11 @@ def _summaries(key: ApiKey) -> QuerySet[Job]:
     return visible_to(key).defer(*BULKY)
 
 
+def _model_id(name: str) -> int:
+    """Given a join instead, Postgres walks the whole history for a model with only old jobs."""
+    return ModelConfig.objects.filter(name=name).values_list("pk", flat=True).first() or 0
+
+
 def _accepted(job: Job, response: HttpResponse) -> Status[Job]:
     response["Location"] = f"/api/jobs/{job.pk}"
     return Status(202, job)
@@ -62,7 +67,7 @@ def list_jobs(request: KeyedRequest, filters: Query[JobFilter]) -> dict[str, Any
     """Newest first."""
     wanted = {
         "status": filters.status,
-        "model__name": filters.model,
+        "model": None if filters.model is None else _model_id(filters.model),
         "key": filters.key_id,
         "id__lt": filters.after,
     }
