@@ -5,44 +5,65 @@ import io
 import os
 import signal
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
 from appliance.launcher.data import DataFolder, default_data_dir
 from appliance.launcher.errors import LaunchError
-from appliance.launcher.virtualenv import ROOT, enter_venv
+from appliance.launcher.install import IS_CHECKOUT, PROGRAM, ROOT, require_engine, version
+from appliance.launcher.virtualenv import enter_venv
 
-USAGE = """\
-usage: python manage.py COMMAND [ARGUMENTS]
+USAGE = f"""\
+usage: {PROGRAM} COMMAND [ARGUMENTS]
 
-  up      start everything on this machine; see `up --help`
-  test    run the tests; further arguments go to pytest
-  web     run the API and the console alone, against DATABASE_URL and REDIS_URL
-  worker  run one worker, likewise
-  beat    run the housekeeping, likewise
-  help    list Django's commands, such as changepassword and shell
+  up        start everything on this machine
+  web       run the API and the console alone, against DATABASE_URL and REDIS_URL
+  worker    run one worker, likewise
+  beat      run batches, schedules and the housekeeping, likewise
 
-Without DATABASE_URL, a command uses the servers of the `up` that is running; name
-that one's folder with --data-dir if it is not the default."""
+  generate  answer one prompt with the engine alone
+  bench     measure the engine's speed, memory and cache tiers
 
-NEED_NO_DATABASE = {"check", "diffsettings", "help", "makemigrations", "version", "--version"}
+  doctor    check this machine and the servers, and say how to mend what is wrong
+  backup    write the database to a file
+  restore   read it back
+  export    write the models, cache policies and schedules as JSON
+  apply     create and change them from such a file
+
+  test      run the tests of a checkout; further arguments go to pytest
+  help      list the other commands, such as changepassword and shell
+
+Each takes --help. Without DATABASE_URL, a command uses the servers of the `up` that
+is running; name that one's folder with --data-dir if it is not the default."""
+
+NEED_THE_ENGINE = {"up", "worker", "generate", "bench"}
+NEED_NO_DATABASE = {"check", "diffsettings", "doctor", "help", "makemigrations"}
+# With no `up` running, these start the embedded Postgres for as long as they take.
+START_THE_DATABASE = {"backup", "restore"}
 
 
 def main(*, build_venv: bool = False) -> int:
     command, *arguments = sys.argv[1:] or ["--help"]
-    if command in ("-h", "--help"):
-        print(USAGE)
+    if command in ("-h", "--help", "version", "--version"):
+        print(f"Maskfall {version()}" if "version" in command else USAGE)
         return 0
     # Before the install, so that a mistyped option costs no wait.
     options = _up_parser().parse_args(arguments) if command == "up" else None
     try:
-        if options:
+        if options or command in START_THE_DATABASE:
             _interrupt_on_signals()
         if build_venv:
             enter_venv(dev=command == "test")
+        if command in NEED_THE_ENGINE:
+            require_engine(command)
         _prepare_environment()
         if command == "test":
             _test(arguments)
+        if command in ("generate", "bench"):
+            from inference.__main__ import main as engine_main
+
+            return engine_main([command, *arguments], prog=PROGRAM)
         from django.core.exceptions import ImproperlyConfigured
         from django.core.management import CommandError
 
@@ -63,7 +84,7 @@ def main(*, build_venv: bool = False) -> int:
 
 def _up_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python manage.py up",
+        prog=f"{PROGRAM} up",
         description="Start Postgres, Redis, web, beat and a worker per GPU, or one on the CPU.",
         allow_abbrev=False,
     )
@@ -94,7 +115,8 @@ def _interrupt_on_signals() -> None:
 
 def _prepare_environment() -> None:
     """Lets children import our packages, and find programs that pip installed, such as ninja."""
-    for variable, first in (("PYTHONPATH", ROOT), ("PATH", Path(sys.executable).parent)):
+    firsts = {"PATH": Path(sys.executable).parent} | ({"PYTHONPATH": ROOT} if IS_CHECKOUT else {})
+    for variable, first in firsts.items():
         os.environ[variable] = os.pathsep.join(filter(None, [str(first), os.environ.get(variable)]))
 
 
@@ -116,6 +138,8 @@ def _up(options: argparse.Namespace) -> NoReturn:
 
 
 def _test(arguments: list[str]) -> NoReturn:
+    if not IS_CHECKOUT:
+        raise LaunchError("The tests are not installed. Run `python manage.py test` in a checkout.")
     if not Path.cwd().is_relative_to(ROOT):
         os.chdir(ROOT)
     os.environ.pop("DJANGO_SETTINGS_MODULE", None)  # another project's would be set up at once
@@ -130,15 +154,40 @@ def _django(command: str, arguments: list[str]) -> None:
     parser.add_argument("--data-dir")
     options, arguments = parser.parse_known_args(arguments)
     data = _data_folder(options.data_dir)
-    if not os.environ.get("DATABASE_URL"):
-        if running := data.running():
-            os.environ.update(running["environment"])
-        elif command not in NEED_NO_DATABASE and not {"-h", "--help"} & set(arguments):
-            django.setup()
-            if command in get_commands():  # or else Django suggests what was meant
-                raise LaunchError(
-                    f"`{command}` needs the database, but nothing is running on {data.path}. "
-                    "Start `python manage.py up` first, name its folder with --data-dir, "
-                    "or set DATABASE_URL and REDIS_URL."
-                )
-    execute_from_command_line(["manage.py", command, *arguments])
+    with ExitStack() as stack:
+        _join_running_up(data)
+        asks_for_help = {"-h", "--help"} & set(arguments)
+        if not (os.environ.get("DATABASE_URL") or command in NEED_NO_DATABASE or asks_for_help):
+            if command in START_THE_DATABASE and (command == "restore" or data.postgres.exists()):
+                _start_database(data, stack)
+            else:
+                django.setup()
+                if command in get_commands():  # or else Django suggests what was meant
+                    raise LaunchError(
+                        f"`{command}` needs the database, but nothing is running on {data.path}. "
+                        f"Start `{PROGRAM} up` first, name its folder with --data-dir, "
+                        "or set DATABASE_URL and REDIS_URL."
+                    )
+        execute_from_command_line([PROGRAM, command, *arguments])
+
+
+def _join_running_up(data: DataFolder) -> None:
+    """Unless DATABASE_URL names another database than the one that it uses."""
+    if running := data.running():
+        servers = running["environment"]
+        if os.environ.get("DATABASE_URL", "") in ("", servers["DATABASE_URL"]):
+            os.environ.update(servers)
+
+
+def _start_database(data: DataFolder, stack: ExitStack) -> None:
+    import django
+
+    from appliance.launcher.servers import Postgres
+
+    stack.enter_context(data.claim())
+    server = stack.enter_context(Postgres(data.postgres, data.log("postgres")))
+    os.environ["DATABASE_URL"] = server.url
+    django.setup()
+    from appliance.launcher import database
+
+    stack.callback(database.disconnect)

@@ -14,7 +14,7 @@ from appliance.launcher.errors import LaunchError
 
 def default_data_dir() -> Path:
     if chosen := os.environ.get("MASKFALL_DATA_DIR"):
-        return Path(chosen).expanduser().absolute()
+        return Path(os.path.abspath(Path(chosen).expanduser()))  # noqa: PTH100 - drops `..`
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "maskfall"
 
 
@@ -24,6 +24,7 @@ class DataFolder:
         self.postgres = path / "postgres"
         self.redis = path / "redis"
         self.first_use = path / "first_use.json"
+        self.home = path / "run" / "home"  # holds the folder's path, to show when it has moved
         self._logs = path / "logs"
         self._lock = path / "run" / "lock"
         self._record = path / "run" / "up.json"

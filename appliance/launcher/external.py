@@ -5,6 +5,7 @@ import redis
 
 from appliance import environment
 from appliance.launcher.errors import LaunchError
+from appliance.storage_urls import scrub
 
 
 def check_postgres(url: str) -> None:
@@ -12,7 +13,7 @@ def check_postgres(url: str) -> None:
     try:
         psycopg.connect(url, dbname=name, connect_timeout=10).close()
     except psycopg.Error as error:
-        raise _unreachable("Postgres", "DATABASE_URL", error) from error
+        raise _unreachable("Postgres", "DATABASE_URL", scrub(str(error), url)) from None
 
 
 def check_redis(url: str) -> None:
@@ -21,11 +22,11 @@ def check_redis(url: str) -> None:
         with redis.Redis.from_url(client_url, socket_connect_timeout=10) as client:
             client.ping()
     except (redis.RedisError, ValueError) as error:
-        raise _unreachable("Redis", "REDIS_URL", error) from error
+        raise _unreachable("Redis", "REDIS_URL", scrub(str(error), url)) from None
 
 
-def _unreachable(server: str, variable: str, error: Exception) -> LaunchError:
+def _unreachable(server: str, variable: str, cause: str) -> LaunchError:
     return LaunchError(
-        f"Cannot use the {server} that {variable} names: {str(error).strip()}\n"
+        f"Cannot use the {server} that {variable} names: {cause.strip()}\n"
         f"Start that server, correct {variable}, or unset it to use the embedded {server}."
     )

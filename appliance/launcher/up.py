@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import NoReturn
 
 import django
@@ -34,13 +35,20 @@ def up(data: DataFolder, host: str, port: int) -> NoReturn:
         address = Address.free(host, port)
         print(f"Starting Maskfall with its data in {data.path}")
         servers = _start_servers(data, stack)
-        if os.environ.get("MASKFALL_ALLOWED_HOSTS"):  # or it would shut our own calls out
+        if os.environ.get("MASKFALL_ALLOWED_HOSTS"):  # so that the address it prints works
             os.environ["MASKFALL_ALLOWED_HOSTS"] += f",{address.local_name}"
+        # A worker checks paths only if it is given roots.
+        for name, folder in (("MASKFALL_MODEL_ROOTS", "models"), ("MASKFALL_STORAGE_ROOTS", "kv")):
+            if "," not in str(data.path) and not os.environ.get(name):
+                os.environ[name] = str(data.path / folder)
         django.setup()
         from appliance.launcher import database
 
         stack.callback(database.disconnect)
         database.prepare(data.first_use)
+        if data.home.exists():
+            database.follow_data(Path(data.home.read_text()))
+        data.home.write_text(str(data.path))
         shared = ("DATABASE_URL", "REDIS_URL")
         data.announce(address.url, {name: os.environ[name] for name in shared})
 

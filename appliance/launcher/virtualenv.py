@@ -15,8 +15,8 @@ from pathlib import Path
 from appliance.launcher import process
 from appliance.launcher.devices import has_nvidia_gpu
 from appliance.launcher.errors import LaunchError
+from appliance.launcher.install import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
 VENV = ROOT / ".venv"
 REQUIREMENTS = ROOT / "requirements"
 PIP = [sys.executable, "-I", "-m", "pip", "--disable-pip-version-check"]

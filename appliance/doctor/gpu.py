@@ -1,0 +1,85 @@
+"""The GPU and the compilers that its kernels need. Children do the work, as it may crash."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from appliance.doctor.finding import Finding
+from appliance.launcher import process
+from appliance.launcher.devices import has_nvidia_gpu
+from appliance.launcher.install import ADD_ENGINE, has_engine
+
+# It allocates nothing on the GPUs, as workers may have filled them.
+_CUDA = """
+import torch
+torch.cuda.init()
+names = map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
+print(f"{', '.join(names)}; torch {torch.__version__} for CUDA {torch.version.cuda}")
+"""
+_FLASHINFER = "from flashinfer import BatchPrefillWithPagedKVCacheWrapper"
+
+
+def check_gpu() -> Iterator[Finding]:
+    if not has_engine():
+        fact = "The engine is not installed, so this machine can run only web and beat"
+        yield Finding("skip", "GPU", fact, ADD_ENGINE)
+        yield Finding("skip", "FlashInfer", "Only workers use it")
+    elif not has_nvidia_gpu():
+        fix = "For more than small models, install an NVIDIA driver; in a container, pass the GPU."
+        yield Finding("warn", "GPU", "None found, so a worker here runs on the CPU", fix)
+        yield Finding("skip", "FlashInfer", "Only a GPU uses it")
+    else:
+        yield _check_cuda()
+        yield _check_triton()
+        yield _check_flashinfer()
+
+
+def _check_cuda() -> Finding:
+    works, said = _python(_CUDA)
+    if works:
+        return Finding("ok", "GPU", said)
+    fix = (
+        "Check CUDA_VISIBLE_DEVICES, that torch is a CUDA build, and that `nvidia-smi` shows a "
+        "version of CUDA no older than torch's."
+    )
+    return Finding("FAIL", "GPU", f"torch cannot use it: {said}", fix)
+
+
+def _check_triton() -> Finding:
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if compiler and Path(sysconfig.get_path("include"), "Python.h").exists():
+        return Finding("ok", "Triton", f"Compiles with {compiler}")
+    fix = "On Debian or Ubuntu, `apt-get install gcc python3-dev`."
+    return Finding("FAIL", "Triton", "It needs a C compiler and Python's headers", fix)
+
+
+def _check_flashinfer() -> Finding:
+    cost = "so attention uses Triton alone"
+    try:
+        version = metadata.version("flashinfer-python")
+    except metadata.PackageNotFoundError:
+        fix = "Install Maskfall with the extra `gpu`."
+        return Finding("warn", "FlashInfer", f"Not installed, {cost}", fix)
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    places = (
+        f"{home}/bin" if home else os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin"])
+    )
+    if not (nvcc := shutil.which("nvcc", path=places)):
+        fix = "Install the CUDA toolkit of torch's version, and set CUDA_HOME to its folder."
+        return Finding("warn", "FlashInfer", f"No nvcc to compile it, {cost}", fix)
+    works, said = _python(_FLASHINFER)
+    if not works:
+        fix = "Install Maskfall again with the extra `gpu`."
+        return Finding("warn", "FlashInfer", f"Cannot be imported ({said}), {cost}", fix)
+    return Finding("ok", "FlashInfer", f"{version}, compiled on first use by {nvcc}")
+
+
+def _python(code: str) -> tuple[bool, str]:
+    """Whether it succeeds, and the last line that it prints."""
+    environment = {"FLASHINFER_USE_CUDA_NORM": "1", **os.environ}
+    status, output = process.run([sys.executable, "-P", "-c", code], env=environment)
+    return status == 0, (output.strip().splitlines() or [process.describe_exit(status)])[-1]

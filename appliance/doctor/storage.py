@@ -1,0 +1,87 @@
+"""The stores of the cache policies, and disk space, as this machine sees them."""
+
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import redis
+from django.conf import settings
+from huggingface_hub import constants as hub
+
+from appliance.doctor.finding import Finding
+from appliance.models import CachePolicy
+from appliance.storage_urls import redact, scrub
+from inference.cache.storage.url import parse_storage_url
+
+GIB = 2**30
+LOW_BYTES, FULL_BYTES = 10 * GIB, GIB
+TIMEOUT_SECONDS = 3
+
+
+def check_stores() -> Iterator[Finding]:
+    policies = CachePolicy.objects.exclude(storage_url="").filter(served_models__enabled=True)
+    if not policies:
+        yield Finding("skip", "storage", "No enabled model has a storage tier")
+    for policy in policies.distinct():
+        yield check_store(policy.storage_url, f"Policy {policy}")
+
+
+def check_store(url: str, owner: str) -> Finding:
+    store, where = parse_storage_url(url), f"{owner}, {redact(url)}"
+    probe, fix = {
+        "folder": (_probe_folder, "Mount the folder, and let the workers' user write to it"),
+        "redis": (_probe_redis, "Start that server, and give it a maxmemory-policy that evicts"),
+        "mooncake": (_probe_mooncake, "Start its master, and install the extra `mooncake`"),
+    }[store.kind]
+    try:
+        probe(store.location)
+    except (OSError, ValueError, redis.RedisError) as error:
+        fact = f"{where}: {scrub(str(error), url)}"
+        return Finding("FAIL", "storage", fact, f"{fix}, or change the policy's storage URL.")
+    return Finding("ok", "storage", where)
+
+
+def check_disks() -> Iterator[Finding]:
+    for folder, holds, variable in (
+        (settings.DATA_DIR, "Data", "MASKFALL_DATA_DIR"),
+        (Path(hub.HF_HUB_CACHE), "Downloads", "HF_HOME"),
+    ):
+        free = shutil.disk_usage(there := _nearest(folder)).free
+        fact = f"{holds} in {folder}: {free / GIB:.1f} GiB free"
+        if not (there.is_dir() and os.access(there, os.W_OK | os.X_OK)):
+            fix = f"Let this user write there, or set {variable}."
+            yield Finding("FAIL", "disk", f"{holds} in {folder}: not a writable folder", fix)
+        elif free < LOW_BYTES:
+            fix = f"Free some space, or set {variable} to a folder on a larger disk."
+            yield Finding("FAIL" if free < FULL_BYTES else "warn", "disk", fact, fix)
+        else:
+            yield Finding("ok", "disk", fact)
+
+
+def _nearest(path: Path) -> Path:
+    """A folder that is made on first use is judged by the one that will hold it."""
+    return next(place for place in (path, *path.parents) if os.access(place, os.F_OK))
+
+
+def _probe_folder(path: str) -> None:
+    with tempfile.TemporaryFile(dir=_nearest(Path(path)), buffering=0) as file:
+        file.write(b"probe")
+
+
+def _probe_redis(url: str) -> None:
+    limits = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+    with redis.Redis.from_url(url, **limits) as client:
+        client.set(f"maskfall:probe:{secrets.token_hex(8)}", 1, px=1)
+
+
+def _probe_mooncake(location: str) -> None:
+    if find_spec("mooncake") is None:
+        raise OSError("Mooncake's client is not installed")
+    master = urlsplit(f"//{location}")
+    socket.create_connection((master.hostname, master.port or 0), TIMEOUT_SECONDS).close()

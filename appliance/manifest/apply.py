@@ -1,0 +1,138 @@
+"""A manifest -> models, cache policies and schedules. What it does not name is left alone."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db import models, transaction
+from django.forms.models import model_to_dict
+
+from appliance import configuration, schedules, webhooks
+from appliance.batches import files
+from appliance.errors import Refusal
+from appliance.manifest.form import ENTRIES, InputFile, Manifest, checked, plain_fields
+from appliance.models import ApiKey, CachePolicy, ModelConfig, Schedule, WebhookHost
+from appliance.storage_urls import HIDDEN, restore
+from inference.checks import choose
+from inference.errors import InvalidInput
+
+AUTHOR = "apply"
+WEBHOOK_SECRET = re.compile(r"whsec_([A-Za-z0-9+/]{4})+([A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?")
+
+
+@transaction.atomic
+def apply_manifest(manifest: Manifest, *, dry_run: bool = False) -> list[str]:
+    """All or nothing. Returns a line for each change."""
+    changes = [
+        *_apply("policies", manifest.policies, CachePolicy, _policy),
+        *_apply("models", manifest.models, ModelConfig, _model),
+        *_allow_hosts(manifest.webhook_hosts),
+        *_apply("schedules", manifest.schedules, Schedule, _schedule),
+    ]
+    transaction.set_rollback(dry_run)
+    return changes
+
+
+def _apply(
+    section: str,
+    entries: list[dict[str, Any]],
+    table: Any,
+    complete: Callable[[Any, Any], Callable[[], None]],
+) -> Iterator[str]:
+    """`complete` sets the fields that are not plain, and returns what saves the row."""
+    seen = set()
+    for index, given in enumerate(entries):
+        name = given.get("name")
+        with _naming(f"{section}[{index}]" + (f" ({name})" if isinstance(name, str) else "")):
+            entry = checked(ENTRIES[section], given)
+            if name in seen:
+                raise InvalidInput("name", "is that of an earlier entry")
+            seen.add(name)
+            row = table.objects.select_for_update(no_key=True).filter(name=name).first() or table()
+            is_new, before = row.pk is None, _values(row)
+            _assign(row, entry)
+            save = complete(row, entry)
+            changed = [field for field, value in _values(row).items() if value != before[field]]
+            # Saving the same again would make workers retry failed loads, and hold up claims.
+            if is_new or changed:
+                save()
+                verb, detail = ("create", "") if is_new else ("change", f": {', '.join(changed)}")
+                yield f"{verb} {table._meta.verbose_name} {name}{detail}"
+
+
+def _values(row: models.Model) -> dict[str, Any]:
+    secret = {"webhook_secret": row.webhook_secret} if isinstance(row, Schedule) else {}
+    return model_to_dict(row) | secret
+
+
+def _assign(row: models.Model, entry: Any) -> None:
+    for field in plain_fields(type(row)):
+        value = getattr(entry, field.name)
+        if value is None:
+            value = field.get_default()
+        elif field.choices:
+            value = choose(field.name, value, [name for name, _ in field.flatchoices])
+        elif field.name.endswith("_url"):
+            value = restore(value, getattr(row, field.name))
+            if HIDDEN in value and value != getattr(row, field.name):
+                reason = f"has {HIDDEN} for its secret; write it in, or export --with-secrets"
+                raise InvalidInput(field.name, reason)
+        setattr(row, field.name, value)
+
+
+def _policy(policy: CachePolicy, entry: Any) -> Callable[[], None]:
+    return lambda: configuration.save_policy(policy, author=AUTHOR)
+
+
+def _model(model: ModelConfig, entry: Any) -> Callable[[], None]:
+    if (policy := CachePolicy.objects.filter(name=entry.policy).first()) is None:
+        raise InvalidInput("policy", f"there is no cache policy named {entry.policy!r}")
+    model.policy = policy
+    return lambda: configuration.save_model(model)
+
+
+def _schedule(schedule: Schedule, entry: Any) -> Callable[[], None]:
+    if entry.key != (schedule.key.name if schedule.key else None):
+        schedule.key = None if entry.key is None else _key(entry.key)
+    if entry.webhook_secret is not None:
+        if not WEBHOOK_SECRET.fullmatch(entry.webhook_secret):
+            raise InvalidInput("webhook_secret", "must be whsec_ and then base64")
+        schedule.webhook_secret = entry.webhook_secret
+    if not _has_input(schedule, entry.input_file):
+        content = entry.input_file.content()
+        schedule.input_file = files.store_upload(entry.input_file.filename, [content], schedule.key)
+    return lambda: schedules.save_schedule(schedule)
+
+
+def _has_input(schedule: Schedule, wanted: InputFile) -> bool:
+    if schedule.pk is None or schedule.input_file.filename != wanted.filename:
+        return False
+    return b"".join(files.read(schedule.input_file)) == wanted.content()
+
+
+def _key(name: str) -> ApiKey:
+    keys = [key for key in ApiKey.objects.filter(name=name) if key.status() == "active"]
+    if len(keys) != 1:
+        reason = f"{len(keys)} active API keys are named {name!r}; name a single one, or give null"
+        raise InvalidInput("key", reason)
+    return keys[0]
+
+
+def _allow_hosts(hosts: list[str]) -> Iterator[str]:
+    for index, host in enumerate(hosts):
+        with _naming(f"webhook_hosts[{index}]"):
+            if not WebhookHost.objects.filter(host=webhooks.clean_host(host)).exists():
+                yield f"allow webhook host {webhooks.allow_host(host)}"
+
+
+@contextmanager
+def _naming(entry: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        faults = (f"{field}: {' '.join(texts)}" for field, texts in error.message_dict.items())
+        raise InvalidInput(entry, " ".join(faults)) from None
+    except (InvalidInput, Refusal) as error:
+        raise InvalidInput(entry, str(error)) from None

@@ -1,0 +1,43 @@
+"""Models, cache policies and schedules -> a manifest."""
+
+from typing import Any
+
+from django.db import connection, models, transaction
+
+from appliance.batches import files
+from appliance.manifest.form import VERSION, InputFile, plain_fields
+from appliance.models import CachePolicy, ModelConfig, Schedule, WebhookHost
+from appliance.storage_urls import redact
+
+
+@transaction.atomic
+def export_manifest(*, secrets: bool) -> dict[str, Any]:
+    with connection.cursor() as cursor:
+        cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")  # one moment of it
+    return {
+        "version": VERSION,
+        "policies": [_plain(policy, secrets) for policy in CachePolicy.objects.all()],
+        "models": [
+            _plain(model, secrets) | {"policy": model.policy.name}
+            for model in ModelConfig.objects.select_related("policy")
+        ],
+        "webhook_hosts": list(WebhookHost.objects.values_list("host", flat=True)),
+        "schedules": [_schedule(schedule, secrets) for schedule in Schedule.objects.all()],
+    }
+
+
+def _plain(row: models.Model, secrets: bool) -> dict[str, Any]:
+    values = {field.name: getattr(row, field.name) for field in plain_fields(type(row))}
+    urls = [] if secrets else [name for name in values if name.endswith("_url")]
+    return values | {name: redact(values[name]) for name in urls}
+
+
+def _schedule(schedule: Schedule, secrets: bool) -> dict[str, Any]:
+    stored = schedule.input_file
+    input_file = InputFile.of(stored.filename, b"".join(files.read(stored)))
+    return {
+        **_plain(schedule, secrets),
+        **({"webhook_secret": schedule.webhook_secret} if secrets else {}),
+        "key": schedule.key.name if schedule.key else None,
+        "input_file": input_file.model_dump(exclude_none=True),
+    }
