@@ -114,7 +114,8 @@ class Translation:
         except ValueError as error:
             self._note(flag, "unsupported", str(error))
         else:
-            self._note(flag, "applied", f"{part.capitalize()} {field.replace('_', ' ')}: {value}")
+            meaning = f"{part.capitalize()} {field.replace('_', ' ')}: {value}"
+            self._note(flag, "applied", "Sets the host pool." if part == "host" else meaning)
 
     def _size_host_pool(self) -> None:
         """SGLang gives it in bytes or against the GPU's pool, and a policy in tokens."""

@@ -21,6 +21,7 @@ from web.console.workers import device, worker_badge
 TIER_NAMES = {"device": "Device", "host": "Host", "storage": "Storage"}
 TIME_FORMATS = {"hour": "%H:%M", "day": "%H:%M", "week": "%a %H:%M"}
 LISTED = 5
+FEWEST_POINTS = 8
 
 Reader = Callable[[Point], float | None]
 
@@ -45,9 +46,7 @@ def overview(request: HttpRequest) -> HttpResponse:
         is_ready=EngineState.objects.ready().exists(),
         stats=_stats(hour, model),
         workers=_workers(),
-        charts=_charts(points, span)
-        if any(p.jobs or p.queue_depth or p.running for p in points)
-        else [],
+        charts=_charts(points, span),
         failures=_failures(),
         runs=_next_runs(),
     )
@@ -65,7 +64,11 @@ def _stats(hour: list[Point], model: str | None) -> list[SafeString]:
     passes = [(point.tokens_per_pass, point.tokens_per_s) for point in hour]
     hits = [(sum(filter(None, p.hit_rate.values())), p.prompt_tokens_per_s) for p in hour]
     return [
-        stat("Tokens/s", f"{rate:,.0f}", f"{words.counted(running.count(), 'job')} running"),
+        stat(
+            "Tokens/s",
+            f"{rate:,.{int(0 < rate < 10)}f}",
+            f"{words.counted(running.count(), 'job')} running",
+        ),
         stat("Queued", f"{depth:,}", f"oldest {words.duration(age)}" if depth else "no job waits"),
         _mean("First block", waits, lambda ms: words.duration(ms / 1000)),
         _mean("Tokens per pass", passes, "{:.1f}".format),
@@ -101,6 +104,11 @@ def _workers() -> list[dict[str, object]]:
 
 
 def _charts(points: list[Point], span: str) -> list[SafeString]:
+    busy = [index for index, p in enumerate(points) if p.jobs or p.queue_depth or p.running]
+    if not busy:
+        return []
+    # A new appliance's first minutes would be a sliver at the edge of each chart.
+    points = points[min(busy[0], len(points) - FEWEST_POINTS) :]
     labels = [point.at.strftime(TIME_FORMATS[span]) for point in points]
 
     def draw(name: str, title: str, lines: Mapping[str, Reader], **options: Any) -> SafeString:
@@ -113,7 +121,7 @@ def _charts(points: list[Point], span: str) -> list[SafeString]:
     tiers = TIER_NAMES.items()
     hits = {label: percent("hit_rate", tier) for tier, label in tiers}
     fill = {label: percent("fill", tier) for tier, label in tiers if tier in series.POOLS}
-    jobs = {"Ended": lambda p: p.jobs - p.failed, "Failed": attrgetter("failed")}
+    jobs: dict[str, Reader] = {"Done": lambda p: p.jobs - p.failed, "Failed": attrgetter("failed")}
     load = {"Queued": attrgetter("queue_depth"), "Running": attrgetter("running")}
     return [
         draw("tokens", "Answer tokens/s", {"Tokens/s": attrgetter("tokens_per_s")}),

@@ -23,7 +23,7 @@ MEASURES = ("jobs", "prompt_tokens", "cached_tokens", "completion_tokens")
 def usage_page(request: HttpRequest) -> HttpResponse:
     days = _days(request)
     usage = Usage.objects.filter(day__gte=days[0]).order_by()
-    totals = usage.values_list("key").annotate(*map(Sum, MEASURES))
+    totals = usage.values_list("key").annotate(*(Sum(name) for name in MEASURES))
     ranked = sorted(totals, key=lambda row: row[2] + row[4], reverse=True)
     keys = ApiKey.objects.in_bulk([row[0] for row in ranked])
     # Names need not be unique.
@@ -66,7 +66,7 @@ def usage_csv(request: HttpRequest) -> HttpResponse:
 def key_chart(key: ApiKey) -> SafeString:
     days = _last(DEFAULT_DAYS)
     rows = key.usage.filter(day__gte=days[0]).order_by().values_list("day")
-    found = {day: sums for day, *sums in rows.annotate(*map(Sum, MEASURES[1:]))}
+    found = {day: sums for day, *sums in rows.annotate(*(Sum(name) for name in MEASURES[1:]))}
     daily = [found.get(day, (0, 0, 0)) for day in days]
     series = {
         "Prompt, computed": [prompt - cached for prompt, cached, _ in daily],

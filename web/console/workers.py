@@ -20,7 +20,7 @@ class WorkerAdmin(ModelAdmin):
     change_list_template = "console/live_list.html"
     empty_icon = "memory"
     empty_text = (
-        "A worker runs models on one GPU or CPU. Start one with: python manage.py worker. "
+        "A worker runs models on one GPU or CPU. Start one with “maskfall worker”. "
         "It appears here within seconds."
     )
 

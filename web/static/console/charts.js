@@ -8,6 +8,7 @@
       const power = Math.min(4, Math.floor(Math.log2(Math.max(value, 1)) / 10));
       return `${+(value / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
     }
+    if (unit === "ms" && value >= 1000) return amount(value / 1000, "s");
     return compact.format(value) + (unit && unit !== "%" ? ` ${unit}` : unit);
   }
 
