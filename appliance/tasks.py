@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from django.conf import settings
 from django.db import close_old_connections
 from django.utils import timezone
 
 from appliance import jobs, schedules, upkeep, webhooks
 from appliance.advisor import runs
 from appliance.background import Lane
-from appliance.batches import files, steps
+from appliance.batches import files, lifecycle, steps
 from appliance.celery import ADVANCE, ADVISE, DISPATCH, REFRESH, SWEEP, TICK, UPKEEP, app
 from appliance.worker.doorbell import doorbell
 
@@ -29,6 +30,8 @@ def _database() -> Iterator[None]:
 def _tend() -> None:
     upkeep.tend()
     files.purge()
+    if settings.KEEP_JOBS_DAYS is not None:
+        lifecycle.prune(settings.KEEP_JOBS_DAYS)
 
 
 _upkeep = Lane(_tend)

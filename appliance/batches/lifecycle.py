@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Exists, OuterRef, Q
 from django.db.models.functions import Now
 from django.utils import timezone
 
@@ -14,7 +15,7 @@ from appliance.batches import files
 from appliance.batches.reading import check_template, endpoint_of
 from appliance.celery import ADVANCE, send
 from appliance.errors import Conflict, UnsupportedParameter
-from appliance.models import ApiKey, Batch, StoredFile
+from appliance.models import ApiKey, Batch, ScheduleRun, StoredFile
 from appliance.openai.requests import ENDPOINTS
 from appliance.outcomes import job_error
 from inference.errors import InvalidInput
@@ -23,6 +24,7 @@ Status = Batch.Status
 CANCELLABLE = (Status.VALIDATING, Status.IN_PROGRESS)
 CANCELLED = job_error("batch_cancelled", "The batch was cancelled before the line finished.")
 MAX_WINDOW = timedelta(days=30)
+PRUNED_AT_ONCE = 1000
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
@@ -132,3 +134,15 @@ def retry_batch(batch: Batch) -> Batch:
         output_seconds=batch.output_seconds,
     )
     return create_batch(order, batch.key, retry_of=batch)
+
+
+@transaction.atomic
+def prune(days: float) -> None:
+    """Deletes old batches once their jobs and results have gone, and schedules' runs with them."""
+    before = Now() - timedelta(days=days)
+    old = Batch.objects.filter(finished_at__lt=before, jobs=None, retries=None)
+    for name in ("output_file", "error_file", "csv_file"):
+        old = old.exclude(Exists(StoredFile.objects.filter(pk=OuterRef(name))))
+    ids = list(old.values_list("pk", flat=True)[:PRUNED_AT_ONCE])
+    ScheduleRun.objects.filter(Q(batch__in=ids) | Q(batch=None, created_at__lt=before)).delete()
+    Batch.objects.filter(pk__in=ids).delete()

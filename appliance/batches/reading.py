@@ -62,9 +62,7 @@ class Reader:
 
     def _requests(self) -> Iterator[Line | Fault]:
         encoding = encoding_of(self._source)
-        if not is_jsonl(self._source, encoding) and any(
-            map(str.strip, lines_of(self._source, encoding))
-        ):
+        if not is_jsonl(self._source, encoding):
             message = "The file is not JSONL. To run the rows of a CSV, give a prompt template."
             raise Fault("invalid_json_line", message, 1)
         for item in records_of(lines_of(self._source, encoding)):

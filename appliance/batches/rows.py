@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, product
@@ -14,6 +15,8 @@ DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
 HEADER_WITHIN_LINES = 30
 MAX_COLUMNS = 1000
+_OPENS_JSON = re.compile(r"\{|\[\s*(\{|$)")
+_OPENS_OBJECT = re.compile(r'\{\s*"')
 
 csv.field_size_limit(MAX_LINE_CHARACTERS)
 
@@ -60,10 +63,9 @@ def records_of(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]] | Fa
 
 
 def is_jsonl(source: Source, encoding: str) -> bool:
-    head = (line.strip() for line in islice(lines_of(source, encoding), HEADER_WITHIN_LINES))
-    lines = [line for line in head if line]
-    opens_a_document = bool(lines) and (lines[0] in ("{", "[") or lines[0].startswith("[{"))
-    return opens_a_document or any(line.startswith('{"') for line in lines[:3])
+    """Also if it was meant to be, so that its faults are named as those of JSON."""
+    head = list(islice(filter(None, map(str.strip, lines_of(source, encoding))), 3))
+    return not head or bool(_OPENS_JSON.match(head[0])) or any(map(_OPENS_OBJECT.match, head))
 
 
 class Table:

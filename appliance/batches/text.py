@@ -1,6 +1,7 @@
 """A file's bytes as lines of text, in whichever encoding it was saved."""
 
 import codecs
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -36,8 +37,6 @@ _NOT_WESTERN = re.compile(
     rb"[\xa1-\xff]{4}|[\xc2\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}"
     rb"|[a-z][\x82\x83\x87-\x8c\x8e\x9f]|[\x81\x8d\x8f\x90\x9d]"
 )
-# Unlike `str.splitlines`, this leaves U+2028 and form feeds inside their lines.
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
 class Fault(Exception):
@@ -79,7 +78,8 @@ def lines_of(source: Source, encoding: str) -> Iterator[str]:
     """Each with its ending."""
     number, rest = 1, ""
     for text, last in _decoded(source, encoding):
-        lines = _LINE.findall(rest + (text or ""))
+        # Unlike `str.splitlines`, this leaves U+2028 and form feeds inside their lines.
+        lines = io.StringIO(rest + (text or ""), newline="").readlines()
         # A chunk may end inside a line, or between the two halves of CRLF.
         rest = lines.pop() if lines and not last and not lines[-1].endswith("\n") else ""
         for line in lines:

@@ -74,7 +74,7 @@ def validate(batch: Batch) -> dict[str, Any]:
                 if len(faults) == MAX_FAULTS:
                     break
             elif not faults and (wanted is None or line.custom_id in wanted):
-                body = json.dumps(line.body, ensure_ascii=False)
+                body = json.dumps(line.body)
                 jobs, characters = jobs + len(line.submissions), characters + len(body)
                 if jobs > MAX_JOBS or characters > MAX_CHARACTERS:
                     faults.append(_too_much(line))
@@ -85,6 +85,7 @@ def validate(batch: Batch) -> dict[str, Any]:
                 fingerprints.append(fingerprint(_cached_text(line)))
         if faults:
             return {"faults": [fault.as_json() for fault in faults], "endpoint": reader.endpoint}
+        assert fingerprints, "a retry has the lines of its first run"
         _store(batch, spool, running_order(fingerprints))
     return {
         "total": len(fingerprints),

@@ -23,9 +23,7 @@ class Schedule(models.Model):
         ALLOW = "allow", "Run both"
 
     name = models.CharField(max_length=100, unique=True, validators=[plain_name])
-    cron = models.CharField(
-        max_length=200, help_text="Minute, hour, day, month, weekday. 30 2 * * * is 02:30 daily."
-    )
+    cron = models.CharField(max_length=200, help_text="Minute, hour, day, month and weekday.")
     timezone = models.CharField("time zone", max_length=64, default="UTC")
     overlap = models.CharField(
         max_length=16,

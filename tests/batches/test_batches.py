@@ -23,6 +23,7 @@ def short_and_long():
     return [line(f"short-{i}") for i in range(5)] + [line(f"long-{i}", **LONG) for i in range(20)]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client, of completions
 def test_each_line_gets_the_answer_that_its_route_would_give(batches):
     lines = [
         line("text"),

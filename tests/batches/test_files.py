@@ -5,8 +5,8 @@ import openai
 import pytest
 from django.utils import timezone
 
-from appliance.batches import files
-from appliance.models import FileChunk, StoredFile
+from appliance.batches import files, lifecycle
+from appliance.models import Batch, FileChunk, StoredFile
 from inference.errors import InvalidInput
 from tests.batches.support import Batches, number
 from tests.stack.clients import LONG
@@ -81,3 +81,16 @@ def test_an_expired_file_is_gone_at_once_and_purged_when_no_batch_needs_it(batch
     files.purge()
     assert not FileChunk.objects.filter(file=number(batch.input_file_id)).exists()
     assert batches.wait(batch).input_file_id == batch.input_file_id
+
+
+def test_an_old_batch_is_pruned_only_once_its_jobs_and_results_have_gone(batches):
+    batch = batches.run([batches.line("a")])
+    row = Batch.objects.filter(pk=number(batch.id))
+    row.update(finished_at=timezone.now() - timedelta(days=10))
+    results = StoredFile.objects.filter(filename__startswith=f"{batch.id}_")
+    for remains in (row.get().jobs.all(), results):
+        lifecycle.prune(9)
+        assert row.exists()
+        remains.delete()
+    lifecycle.prune(9)
+    assert not row.exists()

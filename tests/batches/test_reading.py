@@ -12,6 +12,7 @@ import pytest
 from appliance.batches import reading
 from appliance.batches.order import fingerprint, running_order
 from appliance.batches.reading import Reader
+from appliance.batches.rows import likely_columns
 from appliance.batches.text import Fault
 from appliance.spreadsheet import csv_row
 from tests.batches.support import Batches, jsonl
@@ -86,6 +87,13 @@ def test_requests_read_the_same_however_they_were_saved():
     text = jsonl(Batches.line(name, prompt=prompt) for name, prompt in PROMPTS).decode()
     for name, save in SAVED.items():
         assert prompts(read(save(text), None, chunk=7)) == PROMPTS, name
+    assert prompts(read(text.replace('{"', '{ "'), None)) == PROMPTS
+
+
+@pytest.mark.parametrize("layout", LAID_OUT)
+def test_the_columns_are_guessed_before_there_is_a_template(layout):
+    guess = likely_columns(lambda: [LAID_OUT[layout].encode()])
+    assert [name.lower() for name in guess] == ROWS[0]
 
 
 def test_with_one_column_commas_and_unusual_line_breaks_are_text():

@@ -15,7 +15,6 @@ from web.openai.stored import files_of, find, page, unix_time
 
 router = Router()
 
-ANCHOR, SECONDS = "expires_after[anchor]", "expires_after[seconds]"
 KeptSeconds = Annotated[int, Field(ge=3600, le=files.DEFAULT_SECONDS)]
 BINARY = {
     "responses": {
@@ -26,8 +25,10 @@ BINARY = {
 
 class Upload(BaseModel):
     purpose: str = Field(description="Only batch is supported", examples=["batch"])
-    anchor: Literal["created_at"] | None = Field(None, alias=ANCHOR)
-    seconds: KeptSeconds | None = Field(None, alias=SECONDS, description="By default, 30 days")
+    anchor: Literal["created_at"] | None = Field(None, alias="expires_after[anchor]")
+    seconds: KeptSeconds | None = Field(
+        None, alias="expires_after[seconds]", description="By default, 30 days"
+    )
 
 
 class FileOut(Schema):
@@ -74,7 +75,7 @@ class FileDeleted(Schema):
 @router.post("", response=FileOut)
 def create_file(request: KeyedRequest, form: Form[Upload], file: File[UploadedFile]) -> StoredFile:
     """Up to 200 MB. Its lines are checked when a batch is made of it."""
-    for name in {*request.POST, *request.FILES} - {"file", "purpose", ANCHOR, SECONDS}:
+    for name in {*request.POST, *request.FILES} - {"file", *form.model_dump(by_alias=True)}:
         raise UnknownParameter(name, "is not a supported field")
     if form.purpose != StoredFile.Purpose.INPUT:
         raise UnsupportedParameter("purpose", f"{form.purpose!r} is not supported; use 'batch'")
