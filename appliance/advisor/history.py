@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 from django.db.models import QuerySet
 
@@ -15,9 +16,10 @@ MAX_JOBS = 20_000
 MAX_PAGES = 200_000
 
 _COLUMNS = (
-    *("worker", "priority", "page_keys", "paging", "receipt"),
+    *("id", "worker", "priority", "page_keys", "paging", "receipt"),
     *("prompt_tokens", "completion_tokens", "started_at"),
 )
+Row = Any  # a named tuple of those
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,7 @@ def load(model: ModelConfig) -> Recording | None:
     if not (jobs := _latest(model)):
         return None
     paging, policy = jobs[0].paging, model.policy
-    jobs.sort(key=lambda job: (job.started_at, job.pk))
+    jobs.sort(key=lambda job: (job.started_at, job.id))
     return Recording(
         history=History(
             visits=[_visit(job) for job in jobs],
@@ -56,23 +58,25 @@ def load(model: ModelConfig) -> Recording | None:
     )
 
 
-def _latest(model: ModelConfig) -> list[Job]:
+def _latest(model: ModelConfig) -> list[Row]:
     """Back to the limits, or to a change of what a page is."""
-    jobs: list[Job] = []
+    jobs: list[Row] = []
     pages = 0
 
-    def wanted(job: Job) -> bool:
+    def wanted(job: Row) -> bool:
         newest = jobs[0] if jobs else job
         names = ("page_size", "block_size", "page_bytes")
         return pages < MAX_PAGES and all(job.paging[n] == newest.paging[n] for n in names)
 
-    for job in takewhile(wanted, replayable(model).only(*_COLUMNS)[:MAX_JOBS].iterator(500)):
+    for job in takewhile(
+        wanted, replayable(model).values_list(*_COLUMNS, named=True)[:MAX_JOBS].iterator(500)
+    ):
         jobs.append(job)
         pages += len(job.page_keys) // KEY_BYTES
     return jobs
 
 
-def _visit(job: Job) -> Visit:
+def _visit(job: Row) -> Visit:
     prompt, block = job.prompt_tokens, job.paging["block_size"]
     last_block = (prompt + job.completion_tokens - 1) // block
     return Visit(

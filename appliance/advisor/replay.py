@@ -176,13 +176,17 @@ class Replay:
 
     def _open(self, worker: str) -> PrefixCache:
         candidate, size = self._candidate, self._history.page_size
+        # A slot costs memory here too, and those beyond what the jobs take change nothing.
+        enough = sum(
+            self._pages(v.reached_tokens) for v in self._history.visits if v.worker == worker
+        )
         self._caches[worker] = PrefixCache(
             CacheConfig(
                 eviction_policy=candidate.eviction_policy, write_policy=candidate.write_policy
             ),
             page_size=KEY_TOKENS,
-            device_slots=candidate.device_tokens // size,
-            host_slots=candidate.host_tokens // size,
+            device_slots=min(candidate.device_tokens // size, enough),
+            host_slots=min(candidate.host_tokens // size, enough),
             copier=self._world,
             storage=self._world if self._history.storage_pages else None,
         )

@@ -24,7 +24,7 @@ from appliance.storable import clean_text
 logger = logging.getLogger(__name__)
 
 BUDGET_SECONDS = 300  # after which no further pool size is begun
-SILENCE = timedelta(minutes=1)  # after which a run counts as lost
+SILENCE = timedelta(minutes=2)  # after which a run counts as lost
 MAX_ATTEMPTS = 3
 PROGRESS_SECONDS = 0.5
 NO_HISTORY = "{} has answered no job yet, so there is nothing to replay."
@@ -64,6 +64,7 @@ def apply(advice: Advice, trial: int, *, author: str) -> CachePolicy:
     if not is_current(advice, policy):
         message = f"The policy of {advice.model} has changed since this run. Run the advisor again."
         raise Conflict("advice_outdated", message)
+    assert advice.report is not None
     trials = Report.from_json(advice.report).trials
     settings = asdict(trials[trial].candidate)
     if policy.device_tokens is None and trials[trial].size[0] == trials[0].size[0]:

@@ -33,8 +33,7 @@ class Advice(models.Model):
 
     class Meta:
         ordering = ("-id",)
-        verbose_name = "advice"
-        verbose_name_plural = "policy advisor"
+        verbose_name = "advisor run"
         indexes = (
             models.Index(
                 fields=("id",), condition=Q(status__in=("queued", "running")), name="advice_due"

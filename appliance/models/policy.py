@@ -3,6 +3,7 @@ from typing import Any
 
 from django.db import models
 
+from appliance import roots
 from appliance.models.fields import choices, field_errors, plain_name
 from appliance.storage_urls import check_storage_url
 from inference.cache.config import (
@@ -89,6 +90,7 @@ class CachePolicy(models.Model):
         with field_errors():
             check_storage_url(self.storage_url)
             self.cache_config()
+            roots.check_policy(self)
 
 
 class PolicyRevision(models.Model):

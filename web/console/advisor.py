@@ -13,13 +13,13 @@ from appliance.advisor import history, runs
 from appliance.advisor.report import Report
 from appliance.errors import Conflict
 from appliance.models import Advice, ModelConfig
-from web.console import navigation, pages, parts
+from web.console import navigation, pages, parts, words
 from web.console.advisor_report import ReportPage
 
 
 @admin.register(Advice)
 class AdviceAdmin(ModelAdmin):
-    list_display = ("__str__", "state", "finding", "author", "created_at")
+    list_display = ("__str__", "state", "finding", "author", "asked")
     list_per_page = 20
     sortable_by = ()
     add_label = "Run the advisor"
@@ -37,6 +37,9 @@ class AdviceAdmin(ModelAdmin):
         if advice.report is None:
             return advice.error or "-"
         return ReportPage(Report.from_json(advice.report)).headline
+
+    def asked(self, advice: Advice) -> str:
+        return words.relative(advice.created_at)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Advice]:
         return Advice.objects.select_related("model__policy")
@@ -81,7 +84,7 @@ class AdviceAdmin(ModelAdmin):
 
     def _apply(self, request: HttpRequest, advice: Advice, report: Report | None) -> HttpResponse:
         pages.require(request, "appliance.change_cachepolicy")
-        trial = request.POST.get("trial")
+        trial = request.POST.get("trial", "")
         if report is None or trial not in map(str, range(len(report.trials))):
             raise Http404("This run has no such result.")
         try:

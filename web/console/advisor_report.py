@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 
-from django.template.defaultfilters import filesizeformat
 from django.utils.html import format_html
 
 from appliance.advisor.report import Report
 from appliance.advisor.verdict import LEAST_JOBS, Trial, Verdict
 from inference.cache.config import EVICTION_POLICIES, TIERS, WRITE_POLICIES
-from web.console import parts
+from web.console import parts, words
 from web.console.charts import chart
 
 NOTABLE_GAIN = 0.05  # of the prompt tokens, for which a larger pool is worth a mention
@@ -30,7 +29,7 @@ class ReportPage:
     def headline(self) -> str:
         return {
             Verdict.THIN: "Too few jobs to tell",
-            Verdict.NO_REUSE: "These jobs share no pages",
+            Verdict.NO_REUSE: "These jobs reuse nothing",
             Verdict.ROOMY: "Everything fits, so there is nothing to gain",
             Verdict.KEEP: f"Keep {_name(self._now)}",
             Verdict.CHANGE: f"Switch to {_name(self._chosen)}",
@@ -42,17 +41,21 @@ class ReportPage:
             return {
                 Verdict.THIN: f"Advice needs {LEAST_JOBS} jobs, and there are {self.report.jobs}. "
                 "The figures below are only a first look.",
-                Verdict.NO_REUSE: "No prompt began with a full page of an earlier job's, under "
-                "the same key namespace and salt. No policy can help with that.",
+                Verdict.NO_REUSE: "No policy and no pool size gets a single hit. Prompts share "
+                "pages when they begin alike, under the same cache namespace and salt.",
                 Verdict.ROOMY: "No page was ever evicted. Ask again when there is more traffic.",
                 Verdict.KEEP: "At these pool sizes, no other pair of policies does clearly better.",
             }[self.report.verdict]
-        return (
-            f"It would have served {self._share(chosen.hits())} of prompt tokens from the cache, "
-            f"{self._share(chosen.hits(1))} from the device, and written {_bytes(chosen.written)}. "
-            f"With {_name(now)} that is {self._share(now.hits())}, {self._share(now.hits(1))} and "
-            f"{_bytes(now.written)}. Workers switch within seconds, and keep their cache."
-        )
+        changes = [
+            f"Hits go from {self._share(now.hits())} of prompt tokens to "
+            f"{self._share(chosen.hits())}, and those on the device from "
+            f"{self._share(now.hits(1))} to {self._share(chosen.hits(1))}."
+        ]
+        if now.written != chosen.written:
+            changes.append(
+                f"Writes go from {words.size(now.written)} to {words.size(chosen.written)}."
+            )
+        return " ".join([*changes, "Workers switch within seconds, and keep their cache."])
 
     def size_tip(self) -> str:
         """Names the least memory that gains notably, if any does."""
@@ -69,12 +72,12 @@ class ReportPage:
     def stats(self) -> list[str]:
         report, now, chosen = self.report, self._now, self._chosen
         recorded = sum(report.recorded_hit_tokens.values())
-        stats = [
+        stats: list[str] = [
             parts.stat(
                 "Jobs replayed", f"{report.jobs:,}", f"{report.prompt_tokens:,} prompt tokens"
             ),
             parts.stat("Hit rate they got", self._share(recorded), "from their receipts"),
-            parts.stat("Replayed as it is", self._share(now.hits()), _name(now)),
+            parts.stat("Replayed, unchanged", self._share(now.hits()), _name(now)),
         ]
         if self.changes:
             stats.append(parts.stat("With the advice", self._share(chosen.hits()), _name(chosen)))
@@ -117,7 +120,7 @@ class ReportPage:
                 *(self._pool(tokens) for tokens in trial.size),
                 _name(trial),
                 self._share(trial.hits()),
-                _bytes(trial.written),
+                words.size(trial.written),
                 self._action(trial),
             )
             for trial in self._best_by_size()
@@ -132,7 +135,7 @@ class ReportPage:
                 trial.candidate.write_policy,
                 self._share(trial.hits()),
                 *(self._share(trial.tally.hit_tokens[tier]) for tier in TIERS),
-                *(_bytes(trial.tally.written_bytes[tier]) for tier in TIERS[1:]),
+                *(words.size(trial.tally.written_bytes[tier]) for tier in TIERS[1:]),
                 self._action(trial),
             )
             for trial in sorted(self._shown, key=lambda t: (-t.hits(), -t.hits(1), t.written))
@@ -141,7 +144,7 @@ class ReportPage:
         return parts.table(("Eviction", "Write", "Hits", *tiers, ""), rows, empty="")
 
     def _best_by_size(self) -> list[Trial]:
-        return [self.report.best_of(trials) for trials in self._sizes]
+        return sorted(map(self.report.best_of, self._sizes), key=lambda trial: trial.size)
 
     def _under(self, write: str) -> list[Trial]:
         trials = {(t.candidate.eviction_policy, t.candidate.write_policy): t for t in self._shown}
@@ -176,7 +179,7 @@ class ReportPage:
         return f"{host / host_now:.1g}x host" if host_now else f"host {host // device}x device"
 
     def _pool(self, tokens: int) -> str:
-        return f"{tokens:,} ({_bytes(tokens * self.report.token_bytes)})" if tokens else "off"
+        return f"{tokens:,} ({words.size(tokens * self.report.token_bytes)})" if tokens else "off"
 
     def _share(self, tokens: int) -> str:
         return f"{tokens / self.report.prompt_tokens:.1%}"
@@ -184,7 +187,3 @@ class ReportPage:
 
 def _name(trial: Trial) -> str:
     return f"{trial.candidate.eviction_policy} and {trial.candidate.write_policy}"
-
-
-def _bytes(count: int) -> str:
-    return str(filesizeformat(count)) if count else "nothing"

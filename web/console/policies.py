@@ -123,7 +123,7 @@ def _engine_table(policy: CachePolicy) -> str:
     )
     names = ", ".join(model.name for model in policy.served_models.all())
     return parts.table(
-        ("Worker", "Model", "Runs", "This version", "Details"),
+        ("Worker", "Model", "Runs", "Latest version", "Details"),
         rows,
         empty=f"No worker has loaded {names}." if names else "No model has this policy yet.",
     )

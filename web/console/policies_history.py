@@ -12,7 +12,7 @@ from django.utils.html import format_html, format_html_join
 from appliance import configuration
 from appliance.models import CachePolicy, PolicyRevision
 from appliance.storage_urls import redact
-from web.console import pages, parts
+from web.console import pages, parts, words
 
 PAGE_LENGTH = 50
 
@@ -24,7 +24,7 @@ def show(request: HttpRequest, policy: CachePolicy) -> HttpResponse:
     rows = (
         (
             f"v{revision.version}",
-            f"{revision.created_at:%Y-%m-%d %H:%M:%S} UTC",
+            words.exact(revision.created_at),
             revision.author,
             _changes(previous, revision),
             _way_back(revision, policy, may_change),

@@ -11,12 +11,12 @@ export class Film {
   }
 
   write(offset, text) {
-    // A job that moves to another worker begins again.
-    if (offset < this.characters.length) this.blocks = this.blocks.filter((b) => b.offset <= offset);
     this.characters = this.characters.slice(0, offset).concat([...text]);
   }
 
   draft(offset, tokens) {
+    // A job that moves to another worker begins again, and repeats blocks that have been seen.
+    if (offset < this.blocks.at(-1)?.offset) return;
     const block = this.blocks.at(-1);
     const before = block?.offset === offset ? block.drafts.at(-1) : null;
     const follows =
