@@ -112,7 +112,9 @@ class PrefixCache:
         if pages > start:
             lease.extend(tokens, pages)
             self._share(lease, pages)
-            self._write(lease.entries[start:])
+            # If host memory has already let go of what this request gave it, it is too small for
+            # the running requests, and copying their chains again at each page would only churn.
+            self._write(lease.entries[start:], refill=start * self.page_size <= lease.matched)
 
     def release(self, lease: Lease) -> None:
         """At any state, once, and only when no forward pass in flight uses its slots."""
@@ -356,11 +358,11 @@ class PrefixCache:
         if (entry := self.host.entries.get(page.key)) is not None:
             self.host.reorder(entry)
 
-    def _write(self, entries: list[Entry]) -> None:
+    def _write(self, entries: list[Entry], refill: bool = True) -> None:
         """Applies the write policy to a run of pages that has just been used."""
         threshold = WRITE_AT_HITS[self.config.write_policy]
         if due := [entry.page for entry in entries if entry.page.hits >= threshold]:
-            self._writer.write_down(due[-1], len(due))
+            self._writer.write_down(due[-1], len(due), refill)
 
     def _write_back(self, page: Page) -> None:
         if page.owed or self.config.write_policy == "write_back":

@@ -37,11 +37,14 @@ class Writer:
         self.errors = 0
         self._behind = False  # a write was given up, and none has succeeded since
 
-    def write_down(self, page: Page, due: int = 1) -> None:
-        """`page` is on the device. It and the `due - 1` before it count as dropped if they are."""
+    def write_down(self, page: Page, due: int = 1, refill: bool = True) -> None:
+        """`page` is on the device. It and the `due - 1` before it count as dropped if they are.
+
+        Without `refill`, they go to host memory only if their ancestors are still there.
+        """
         page.owed = False
         if self._host.capacity:
-            self._to_host(page, due)
+            self._to_host(page, due, refill)
         self._to_storage(page, due)
 
     def give_way(self) -> None:
@@ -67,10 +70,13 @@ class Writer:
         for transfer in reversed(list(self.backlog)):
             self._transfers.cancel(transfer)
 
-    def _to_host(self, page: Page, due: int) -> None:
+    def _to_host(self, page: Page, due: int, refill: bool) -> None:
         host = self._host
         missing = _missing_run(page, lambda page: page.key in host.entries)
         if not missing:
+            return
+        if len(missing) > due and not refill:
+            host.pages["dropped"] += due
             return
         parent = missing[0].parent
         slots = host.take(len(missing), keep=host.entries[parent.key] if parent else None)

@@ -87,3 +87,11 @@ def test_a_closed_engine_says_so(make_engine):
     assert request.result.finish_reason == "cancelled"
     with pytest.raises(RuntimeError, match="closed"):
         engine.generate([PROMPT])
+
+
+def test_a_host_tier_smaller_than_the_running_requests_is_not_churned(make_engine):
+    engine = make_engine(cache=CacheConfig(page_size=4, device_tokens=1024, host_tokens=64))
+    prompts = [[first] * 40 for first in range(4)]
+    engine.generate(prompts, Decoding(max_new_tokens=24, algorithm="static", ignore_eos=True))
+    tiers = engine.stats().cache
+    assert 64 <= tiers["host"]["written_tokens"] <= tiers["device"]["cached_tokens"]
