@@ -5,7 +5,6 @@ import os
 import secrets
 import subprocess
 from collections.abc import Mapping
-from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -32,7 +31,7 @@ def perf_dump(
             for step, ms in enumerate(result.denoise_steps_ms)
         ],
         "memory_checkpoints": {
-            name: {measure: round(mb, 2) for measure, mb in asdict(memory).items()}
+            name: {measure: round(getattr(memory, measure), 2) for measure in memory.__slots__}
             for name, memory in result.memory.items()
         },
         "meta": {
