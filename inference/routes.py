@@ -46,7 +46,8 @@ def choose_attention(name: str, model: Model, kv: Tensor) -> AttentionRoutes:
         return AttentionRoutes(flashinfer, flashinfer, flashinfer)
     spec, narrow = model.decoder.spec, TritonAttention(wide=False)
     prompts: Attention = TritonAttention(wide=True)
-    if name == "auto" and spec.block_size * spec.heads // spec.kv_heads >= FLASHINFER_ROWS:
+    fills_a_tile = spec.block_size * spec.heads // spec.kv_heads >= FLASHINFER_ROWS
+    if name == "auto" and fills_a_tile and kv.dtype == model.decoder.dtype:
         try:
             prompts = _open_flashinfer(model, kv)
         except InvalidInput as obstacle:

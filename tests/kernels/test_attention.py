@@ -72,6 +72,13 @@ def test_the_triton_kernel_agrees_with_plain_attention(runs, shape, kv_dtype):
 
 
 @pytest.mark.gpu
+def test_flashinfer_reads_fp8_kv():
+    q, kv, layout, host, expected = case(DENOISING, 32, 32, 16, 4, 128, kv_dtype=FP8)
+    attention = FlashInferAttention(q.shape[1], q.dtype, kv)
+    assert error(attention.plan(layout, host)(q, kv), expected) < TOLERANCE
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("runs", [DENOISING, FULL_SIZE, LONG_PROMPT])
 @pytest.mark.parametrize("shape", [(32, 32, 16, 4, 128), (4, 32, 32, 8, 128)])
 def test_flashinfer_agrees_with_plain_attention_planned_or_at_a_fixed_size(runs, shape):
