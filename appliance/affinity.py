@@ -61,7 +61,8 @@ def _best_holder(marks: list[str], engines: Sequence[EngineState]) -> EngineStat
 def _remember(marks: list[str], engine: EngineState) -> None:
     writes = broker().pipeline(transaction=False)
     for mark in marks:
-        writes.sadd(mark, engine.pk).expire(mark, REMEMBER_SECONDS)
+        writes.sadd(mark, engine.pk)
+        writes.expire(mark, REMEMBER_SECONDS)
     writes.execute()
 
 

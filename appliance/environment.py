@@ -1,6 +1,7 @@
 """Environment variables -> the values that settings need. Each fault names its variable."""
 
 import os
+import re
 import secrets
 import tempfile
 from contextlib import suppress
@@ -46,6 +47,7 @@ def secret_key(folder: Path) -> str:
 
 def database(url: str) -> dict[str, Any]:
     """Django's settings for a libpq URL."""
+    _check_password("DATABASE_URL", url)
     try:
         parts = conninfo_to_dict(url)
     except ProgrammingError:
@@ -69,8 +71,15 @@ def database(url: str) -> dict[str, Any]:
     }
 
 
+def _check_password(name: str, url: str) -> None:
+    """A part of it would otherwise be taken for the host or the path, which errors quote."""
+    if re.search(r"://(?:[^/?#]+[/?#][^=]*|[^/?#]*@[^/?#]*)@", url):
+        raise ImproperlyConfigured(f"{name}: percent-encode any @ / ? # in the password")
+
+
 def redis_urls(url: str) -> tuple[str, str]:
     """One server as redis-py spells it, and as Celery does: they differ for a Unix socket."""
+    _check_password("REDIS_URL", url)
     parts = urlsplit(url)
     if parts.scheme in ("redis", "rediss"):
         return url, url

@@ -21,11 +21,12 @@ from django.db.models.expressions import DatabaseDefault
 from django.db.models.functions import Now
 
 from appliance import affinity, dispatch
-from appliance.door import Door, Submission
-from appliance.models import ApiKey, Job
+from appliance.door import Door
+from appliance.models import Job
 from appliance.models.job import UNFINISHED
 from appliance.models.worker import lease
 from appliance.outcomes import DEADLINE_ERROR, Attempt, Outcome, job_error
+from appliance.sql import run_sql
 from appliance.storable import unpack_uint32
 from inference.results import FinishReason
 
@@ -52,13 +53,6 @@ class Claim:
     waited_ms: float
 
 
-def submit_job(model: str, submission: Submission, key: ApiKey | None) -> Job:
-    door = Door(model)
-    job = door.admit(submission, key)
-    enqueue_jobs(door, [job])
-    return job
-
-
 def enqueue_jobs(door: Door, jobs: Sequence[Job]) -> None:
     """Saves, all or none, jobs that this door has admitted, and wakes the workers for them."""
     engines = [engine for engine in door.ready_engines if not engine.worker.drain_requested]
@@ -82,7 +76,7 @@ def _follows_another(job: Job) -> bool:
     """Then whoever claims that one will find this one, since a worker looks again after a claim."""
     if connection.in_atomic_block:
         return False  # it might look before this one is committed
-    return _run(_JUST_AHEAD, model=job.model_id, priority=job.priority, id=job.pk) == [(True,)]
+    return run_sql(_JUST_AHEAD, model=job.model_id, priority=job.priority, id=job.pk) == [(True,)]
 
 
 _GIVEN = [
@@ -152,7 +146,7 @@ def claim_jobs(
 
     A suspect holds up the line behind it until a worker that is `idle` takes it alone.
     """
-    rows = _run(
+    rows = run_sql(
         _CLAIM,
         worker=worker,
         model=model_id,
@@ -196,7 +190,7 @@ SELECT id, attempt FROM appliance_job WHERE {_OURS}
 
 def renew_leases(attempts: Collection[Attempt]) -> set[Attempt]:
     """Those that are still ours. The rest were cancelled, or given to another worker."""
-    return {Attempt(*row) for row in _run(_RENEW, lease=lease(), **_fence(attempts))}
+    return {Attempt(*row) for row in run_sql(_RENEW, lease=lease(), **_fence(attempts))}
 
 
 # A cancelled job keeps its status, and takes its partial answer once: the lease marks the wait.
@@ -242,7 +236,7 @@ def finish_jobs(outcomes: Sequence[Outcome]) -> set[Attempt]:
     rows = [{name: getattr(outcome, name) for name in Outcome.__slots__} for outcome in outcomes]
     document = json.dumps(rows, default=lambda packed: f"\\x{packed.hex()}")
     ids = [outcome.attempt.job_id for outcome in outcomes]
-    return {Attempt(*row) for row in _run(_FINISH, outcomes=document, ids=ids)}
+    return {Attempt(*row) for row in run_sql(_FINISH, outcomes=document, ids=ids)}
 
 
 _REQUEUE = """
@@ -289,7 +283,7 @@ def sweep_jobs() -> None:
 
 def _requeue(which: str, *, lost: bool, **params: Any) -> None:
     message = f"Its worker crashed or fell silent in each of {settings.MAX_ATTEMPTS} attempts."
-    rows = _run(
+    rows = run_sql(
         _REQUEUE.format(which=which),
         lost=int(lost),
         max_attempts=settings.MAX_ATTEMPTS,
@@ -304,9 +298,3 @@ def _requeue(which: str, *, lost: bool, **params: Any) -> None:
 
 def _fence(attempts: Collection[Attempt]) -> dict[str, list[int]]:
     return {"ids": [a.job_id for a in attempts], "numbers": [a.number for a in attempts]}
-
-
-def _run(sql: str, **params: Any) -> list[tuple[Any, ...]]:
-    with connection.cursor() as cursor:
-        cursor.execute(sql, params)
-        return cursor.fetchall()

@@ -6,16 +6,16 @@ rows for each engine, and nothing has to be rolled up later.
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from django.db import connection
 from django.db.models import Count, Max, Min, Sum
 from django.db.models.functions import Now
 
 from appliance.models import Job, ModelConfig, Sample
+from appliance.sql import run_sql
 from inference.cache.config import TIERS
 
 
@@ -76,11 +76,7 @@ def record(model_name: str, worker: str, reading: Mapping[str, float]) -> None:
     """`reading` has some of `SUMS`, as growth since the last one, and of `PEAKS`."""
     values = {name: reading.get(name, 0) for name in SUMS + PEAKS}
     resolutions = [span.seconds for span in SPANS.values()]
-    with connection.cursor() as cursor:
-        cursor.execute(
-            _RECORD,
-            {"model_name": model_name, "worker": worker, "resolutions": resolutions, **values},
-        )
+    run_sql(_RECORD, model_name=model_name, worker=worker, resolutions=resolutions, **values)
 
 
 def queues() -> dict[str, Queue]:
@@ -116,7 +112,7 @@ def series(span: str, model_name: str | None = None) -> list[Point]:
     if model_name is not None:
         rows = rows.filter(model_name=model_name)
     totals = {f"all_{name}": Sum(name) for name in SUMS + PEAKS}
-    merged = rows.values("start").annotate(
+    merged: Iterable[Mapping[str, Any]] = rows.values("start").annotate(
         **totals | {"all_queue_age_seconds": Max("queue_age_seconds")}
     )
     found = {

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from queue import SimpleQueue
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import redis
 from django.conf import settings
@@ -31,6 +31,22 @@ TIMEOUT_SECONDS = 2
 
 Attempt = tuple[int, int]  # job id, number
 
+# Takes [key, entry, seconds] lists. With seconds it makes the stream if need be; without, it
+# returns the place of an entry whose stream is gone. One call is far cheaper than a pipeline.
+_WRITE = """
+local missing = {}
+for place, write in ipairs(cjson.decode(ARGV[1])) do
+    local key, entry, seconds = unpack(write)
+    if seconds > 0 then
+        redis.call('XADD', key, '*', 'v1', entry)
+        redis.call('EXPIRE', key, seconds)
+    elseif not redis.call('XADD', key, 'NOMKSTREAM', '*', 'v1', entry) then
+        table.insert(missing, place - 1)
+    end
+end
+return missing
+"""
+
 
 class Feed(IntEnum):
     """How much a worker tells about a job while it runs."""
@@ -47,9 +63,6 @@ class Entry(NamedTuple):
     offset: int = 0
     text: str = ""
     tokens: Sequence[str | None] = ()  # None is a mask
-
-    def encode(self) -> dict[str, str]:
-        return {"v1": json.dumps(self)}
 
     @classmethod
     def decode(cls, fields: Mapping[str, str]) -> "Entry":
@@ -118,24 +131,25 @@ class Publisher:
             time.sleep(REST_SECONDS)
 
     def _write(self, news: list[tuple[int, _Stream, Entry]]) -> None:
-        pipeline = self._redis.pipeline(transaction=False)
-        appended: dict[int, _Stream] = {}  # by the place of its command in the pipeline
+        writes: list[tuple[str, str, int]] = []
+        streams: list[_Stream] = []  # the one behind each write
         for job_id, stream, entry in news:
             key, offset = stream_key(job_id), len(stream.text)
             stream.text += entry.text
             if entry.kind == "end":
-                pipeline.xadd(key, entry.encode()).expire(key, ENDED_SECONDS)  # type: ignore[arg-type]
-                continue
-            if not stream.written:
-                whole = Entry("text", entry.attempt, 0, stream.text)
-                pipeline.xadd(key, whole.encode()).expire(key, RUNNING_SECONDS)  # type: ignore[arg-type]
+                entries = [(entry, ENDED_SECONDS)]
+            elif stream.written:
+                entries = [(entry._replace(offset=offset), 0)]
+            else:
+                entries = [(Entry("text", entry.attempt, 0, stream.text), RUNNING_SECONDS)]
+                if entry.kind == "draft":
+                    entries.append((entry._replace(offset=offset), 0))
                 stream.written = True
-                if entry.kind == "text":
-                    continue
-            appended[len(pipeline)] = stream
-            pipeline.xadd(key, entry._replace(offset=offset).encode(), nomkstream=True)  # type: ignore[arg-type]
+            for each, seconds in entries:
+                writes.append((key, json.dumps(each), seconds))
+                streams.append(stream)
         try:
-            answers = pipeline.execute()
+            missing: Any = self._redis.eval(_WRITE, 0, json.dumps(writes))
         except redis.RedisError as error:
             if self._reachable:
                 logger.warning("Redis is unreachable, so streams will lag: %s", error)
@@ -143,7 +157,7 @@ class Publisher:
             lost = [stream for _, stream, _ in news]
         else:
             self._reachable = True
-            lost = [stream for place, stream in appended.items() if answers[place] is None]
+            lost = [streams[place] for place in missing]
         for stream in lost:
             stream.written = False
 

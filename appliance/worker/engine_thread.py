@@ -13,6 +13,7 @@ from queue import Empty, SimpleQueue
 
 import torch
 
+from appliance import roots
 from appliance.door import prompt_of
 from appliance.jobs import Claim
 from appliance.models import ModelConfig
@@ -127,6 +128,7 @@ class EngineThread:
 
     def _load(self) -> Engine:
         config = self._model.engine_config(self._device)
+        roots.check_on_worker(self._model)
         check_storage_url(self._model.policy.storage_url)
         # Downloading needs no turn at the device, and may take an hour.
         open_checkpoint(config, progress=self._report)

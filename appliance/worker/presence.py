@@ -1,16 +1,19 @@
 """A worker's own rows: taking a name, heartbeats, engine reports and leaving."""
 
+import json
 import os
 import socket
 import time
+from contextlib import suppress
 
 from django.conf import settings
-from django.db import IntegrityError, connection
+from django.db import IntegrityError
 from django.utils import timezone
 
 from appliance import jobs
 from appliance.errors import Conflict
 from appliance.models import EngineState, Worker
+from appliance.sql import run_sql
 from appliance.storable import clean_text
 from appliance.worker.device import Device
 
@@ -22,7 +25,19 @@ UPDATE appliance_worker
 SET heartbeat_at = now(), consuming = %(consuming)s, memory_used_bytes = %(used)s,
     state = CASE WHEN %(stopping)s OR (drain_requested AND %(busy)s) THEN 'draining'
         WHEN drain_requested THEN 'drained' ELSE 'running' END
-WHERE name = %(name)s AND started_at = %(started_at)s RETURNING drain_requested
+WHERE name = %(name)s AND started_at = %(started_at)s
+RETURNING drain_requested, ARRAY(SELECT ARRAY[id, version] FROM appliance_modelconfig)
+"""
+# Plain SQL, because the ORM would take milliseconds from the engines at every heartbeat.
+_REPORT = f"""
+WITH dropped AS (
+    DELETE FROM appliance_enginestate WHERE worker_id = %(worker)s AND model_id <> ALL(%(models)s)
+)
+INSERT INTO appliance_enginestate (worker_id, model_id, {", ".join(_REPORTED)})
+SELECT %(worker)s, model_id, {", ".join(_REPORTED)}
+FROM jsonb_populate_recordset(NULL::appliance_enginestate, %(engines)s)
+ON CONFLICT (worker_id, model_id) DO UPDATE
+SET {", ".join(f"{name} = excluded.{name}" for name in _REPORTED)}
 """
 
 
@@ -49,39 +64,31 @@ class Presence:
         self._ours = Worker.objects.filter(name=name, started_at=now)
         self.name, self.device = name, device
         self.drain_requested = self._worker.drain_requested
+        self.model_versions: dict[int, int] = {}  # by id, as of the last heartbeat
         self._worker.engines.all().delete()
         jobs.requeue_jobs_of(name)
 
     def beat(self, *, stopping: bool, busy: bool, consuming: bool) -> bool:
         """False once another process has the name, or the row was deleted."""
-        values = {
-            "name": self.name,
-            "started_at": self._worker.started_at,
-            "stopping": stopping,
-            "busy": busy,
-            "consuming": consuming,
-            "used": self.device.used_bytes(),
-        }
-        with connection.cursor() as cursor:
-            cursor.execute(_BEAT, values)
-            row = cursor.fetchone()
-        if row:
-            [self.drain_requested] = row
-        return row is not None
+        rows = run_sql(
+            _BEAT,
+            name=self.name,
+            started_at=self._worker.started_at,
+            stopping=stopping,
+            busy=busy,
+            consuming=consuming,
+            used=self.device.used_bytes(),
+        )
+        for drain_requested, versions in rows:
+            self.drain_requested, self.model_versions = drain_requested, dict(versions)
+        return bool(rows)
 
     def report(self, engines: list[EngineState]) -> None:
-        for engine in engines:
-            engine.worker = self._worker
-        self._worker.engines.exclude(model__in=[engine.model_id for engine in engines]).delete()
-        try:
-            EngineState.objects.bulk_create(
-                engines,
-                update_conflicts=True,
-                unique_fields=("worker", "model"),
-                update_fields=_REPORTED,
-            )
-        except IntegrityError:
-            return  # a model was deleted just now, and the next report leaves it out
+        rows = [{name: getattr(e, name) for name in ("model_id", *_REPORTED)} for e in engines]
+        models, document = [engine.model_id for engine in engines], json.dumps(rows, default=str)
+        # A model may have been deleted just now. The next report leaves it out.
+        with suppress(IntegrityError):
+            run_sql(_REPORT, worker=self._worker.pk, models=models, engines=document)
 
     def leave(self, error: str) -> None:
         if self._ours.update(state=Worker.State.STOPPED, error=clean_text(error)):

@@ -34,12 +34,14 @@ class Pump:
         self._consumer = consumer
         self._gate = DeviceGate()
         self._publisher = Publisher()
+        self._models: dict[int, ModelConfig] = {}
         self._served: dict[int, ServedModel] = {}
         self._unloaded_at: dict[int, int] = {}  # model -> the last version that we applied
         self._unsaved: list[Outcome] = []
         self._waiting: set[int] = set()  # models that may have queued jobs
         self._beat_at = 0.0
         self._reading_at = 0.0
+        self._sweep_at = 0.0
         self._poll_at = 0.0 if settings.POLL_SECONDS else math.inf
         self._leave_at: float | None = None
         self._fault: str | None = None
@@ -140,7 +142,10 @@ class Pump:
                 for attempt in served.held.keys() - jobs.renew_leases(served.held):
                     served.engine.cancel(attempt)
         self._follow_models()
-        jobs.sweep_jobs()
+        # `beat` sweeps more often. This is for when it, or Redis, is down.
+        if time.monotonic() >= self._sweep_at:
+            self._sweep_at = time.monotonic() + settings.LEASE_SECONDS / 6
+            jobs.sweep_jobs()
         if time.monotonic() >= self._reading_at:
             self._record_readings()
 
@@ -150,7 +155,9 @@ class Pump:
             served.record_reading()
 
     def _follow_models(self) -> None:
-        models = {model.pk: model for model in ModelConfig.objects.select_related("policy")}
+        if self._presence.model_versions != {pk: m.version for pk, m in self._models.items()}:
+            self._models = ModelConfig.objects.select_related("policy").in_bulk()
+        models = self._models
         name, device = self._presence.name, self._presence.device.id
         wanted = {pk: m for pk, m in models.items() if m.runs_on(name) and self._leave_at is None}
         for pk, served in list(self._served.items()):

@@ -10,12 +10,12 @@ from typing import Any
 from django.conf import settings
 from django.utils import timezone
 
-from appliance import outcomes
 from appliance.jobs import Claim
 from appliance.models import EngineState, ModelConfig
 from appliance.outcomes import Attempt, Outcome
 from appliance.storable import clean_text
 from appliance.streams import Publisher
+from appliance.worker import endings
 from appliance.worker.engine_thread import LIVE_POLICIES, EngineThread
 from appliance.worker.gate import DeviceGate
 from appliance.worker.meter import Meter
@@ -128,13 +128,13 @@ class ServedModel:
             attempt, end = self.engine.ended.popleft()
             claim, origin = self.held.pop(attempt), self._origins.pop(attempt)
             if isinstance(end, InvalidInput):
-                collected.append(outcomes.refused(attempt, end))
+                collected.append(endings.refused(attempt, end))
                 self._meter.count_refusal()
             else:
                 assert self.engine.loaded
                 limit = {"max_tokens": self.engine.max_tokens.pop(attempt)}
                 paging = self.engine.loaded.paging | limit
-                collected.append(outcomes.answered(attempt, end, claim.waited_ms, origin, paging))
+                collected.append(endings.answered(attempt, end, claim.waited_ms, origin, paging))
                 self._meter.count(end, claim.waited_ms)
         if self.state == State.DRAINING:
             self.drain()
@@ -158,7 +158,7 @@ class ServedModel:
             pool_tokens=loaded.pool_tokens if loaded else None,
             capacity=loaded.capacity if loaded else 0,
             jobs=len(self.held),
-            stats=asdict(stats) if stats else {},
+            stats={name: getattr(stats, name) for name in stats.__slots__} if stats else {},
             totals=self._meter.totals,
             recent=self._meter.recent,
         )

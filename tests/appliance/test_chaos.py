@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -14,7 +15,7 @@ from tests.stack.clients import wait_for
 from tests.stack.processes import Stack
 
 JOBS = 2000
-WAVE = 300  # queued before each fault, so that it meets busy workers on a machine of any speed
+WAVE = 340  # queued before each fault, so that it meets busy workers on a machine of any speed
 QUICK = {"MASKFALL_LEASE_SECONDS": 3, "MASKFALL_POLL_SECONDS": 0.1}
 
 _rng = random.Random(0)
@@ -44,6 +45,7 @@ def query(stack, sql, *params):
 
 
 def count(stack, condition):
+    time.sleep(0.05)  # it is polled, and each connection is a new process for Postgres
     return query(stack, f"SELECT count(*) FROM appliance_job WHERE {condition}")[0][0]
 
 

@@ -2,6 +2,7 @@ import json
 import stat
 import subprocess
 import sys
+from urllib.parse import quote
 
 import pytest
 from django.contrib.auth.models import User
@@ -62,6 +63,16 @@ def test_a_malformed_url_names_its_variable_and_not_its_password(read, variable)
     with pytest.raises(ImproperlyConfigured, match=variable) as error:
         read("mysql://me:hunter2@host/name")
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize("password", ["hun@ter2", "hun/ter2", "12?ter2", "hun#ter2", "h@n/ter2"])
+def test_a_password_that_would_be_misread_is_refused_and_works_once_encoded(password):
+    for read, scheme in ((environment.database, "postgresql"), (environment.redis_urls, "redis")):
+        with pytest.raises(ImproperlyConfigured, match="percent-encode") as error:
+            read(f"{scheme}://me:{password}@host/0")
+        assert "ter2" not in str(error.value)
+    url = f"postgresql://me:{quote(password, safe='')}@host/name?application_name=me@work"
+    assert environment.database(url)["PASSWORD"] == password
 
 
 @pytest.mark.parametrize(

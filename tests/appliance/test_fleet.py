@@ -18,7 +18,8 @@ PREFIX = 64
 @pytest.fixture(scope="module", autouse=True)
 def fleet(stack, tmp_path_factory):
     # An empty value is the same as none: these two have only the servers' addresses to go by.
-    others = [stack.start_worker(name, MASKFALL_DATA_DIR="") for name in WORKERS[1:]]
+    unset = {name: "" for name in stack.env if name.startswith("MASKFALL_")}
+    others = [stack.start_worker(name, **unset) for name in WORKERS[1:]]
     cache = {
         "host_tokens": 8192,
         "storage_url": tmp_path_factory.mktemp("store").as_uri(),

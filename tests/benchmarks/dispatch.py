@@ -2,7 +2,8 @@
 
 A tiny model on one CPU thread with short answers ends many jobs a second, so any overhead shows.
 A worker with a backlog and an engine alone take turns of about a second, the other standing still,
-so that a change in the machine's speed meets both. Each figure is the median over the pairs.
+so that a change in the machine's speed meets both. The rates by CPU time count every thread of
+the worker, and hold even on a busy machine; the rates by the clock need a quiet one.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import random
 import re
 import statistics
 import time
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -30,7 +32,7 @@ IN_FLIGHT = 256
 TURN_SECONDS = 0.95  # so that a turn has one heartbeat, as a second of work would
 # Makes the worker log when a job of priority 1 reaches its engine, and count in a shared file.
 PROBES = """
-import os, threading, time, numpy
+import os, time, numpy
 from inference.engine import Engine
 counts = numpy.memmap(os.environ["COUNTS"], "int64").view(numpy.ndarray)
 def submit(engine, *args, submit=Engine.submit, **options):
@@ -38,7 +40,7 @@ def submit(engine, *args, submit=Engine.submit, **options):
         print("reached the engine at", time.time(), flush=True)
     return submit(engine, *args, **options)
 def step(engine, step=Engine.step):
-    counts[:] = engine._counts["passes"], engine._counts["filled_tokens"], threading.get_native_id()
+    counts[:] = engine._counts["passes"], engine._counts["filled_tokens"]
     return step(engine)
 Engine.submit, Engine.step = submit, step
 """
@@ -52,28 +54,34 @@ def workload():
         yield rng.choices(range(256), k=32), options
 
 
+class Turn(NamedTuple):
+    passes: int
+    tokens: int
+    seconds: float
+    cpu_seconds: float
+
+
 class Alone:
     def __init__(self, engine):
         self._engine, self._work, self._held = engine, workload(), 0
 
     def turn(self):
-        engine, before, began = self._engine, self._engine.stats(), time.perf_counter()
+        engine, before = self._engine, self._engine.stats()
+        began, cpu_before = time.perf_counter(), time.process_time()
         while (seconds := time.perf_counter() - began) < TURN_SECONDS:
             for prompt, options in itertools.islice(self._work, IN_FLIGHT * 9 // 8 - self._held):
                 engine.submit(prompt, to_decoding(options))
                 self._held += 1
             self._held -= sum(update.result is not None for update in engine.step())
         after = engine.stats()
-        return {
-            "passes_per_s": (after.passes - before.passes) / seconds,
-            "tokens_per_s": (after.filled_tokens - before.filled_tokens) / seconds,
-        }
+        passes, tokens = after.passes - before.passes, after.filled_tokens - before.filled_tokens
+        return Turn(passes, tokens, seconds, time.process_time() - cpu_before)
 
 
 class Queued:
     def __init__(self, worker, counts, feed):
         self._worker, self._counts, self._feed = worker, counts, feed
-        self._work, self._backlog = workload(), 6 * IN_FLIGHT
+        self._work, self._backlog = workload(), 3 * IN_FLIGHT
 
     def turn(self):
         wanted = self._backlog - Job.objects.filter(status="queued").count()
@@ -86,19 +94,14 @@ class Queued:
         time.sleep(TURN_SECONDS)
         self._worker.freeze()
         seconds = time.perf_counter() - began
-        passes, tokens, engine_cpu, all_cpu = self._read() - before
+        passes, tokens, cpu_seconds = self._read() - before
         self._backlog = max(self._backlog, int(tokens) // 16)  # two turns' worth
-        return {
-            "passes_per_s": passes / seconds,
-            "tokens_per_s": tokens / seconds,
-            "engine_share_of_cpu": engine_cpu / all_cpu,
-        }
+        return Turn(passes, tokens, seconds, cpu_seconds)
 
     def _read(self):
-        threads = psutil.Process(self._worker.process.pid).threads()
-        cpu = {thread.id: thread.user_time + thread.system_time for thread in threads}
-        passes, tokens, engine_thread = self._counts
-        return np.array([passes, tokens, cpu[engine_thread], sum(cpu.values())])
+        return np.array(
+            [*self._counts, sum(psutil.Process(self._worker.process.pid).cpu_times()[:2])]
+        )
 
 
 def idle_latencies_ms(stack, worker, count):
@@ -114,7 +117,7 @@ def idle_latencies_ms(stack, worker, count):
 
 
 def measure(stack, options):
-    counts = np.memmap(stack.folder / "counts", "int64", "w+", shape=3)
+    counts = np.memmap(stack.folder / "counts", "int64", "w+", shape=2)
     worker = stack.start_worker("bench", prelude=PROBES, COUNTS=counts.filename)
     stack.api.add_model("tiny", max_running_requests=IN_FLIGHT, cache={"device_tokens": 131_072})
     latencies = idle_latencies_ms(stack, worker, options.submits)
@@ -127,22 +130,23 @@ def measure(stack, options):
     assert not Job.objects.filter(attempt__gt=1).exists()
     assert not Job.objects.filter(status="failed").exists()
 
-    def quartiles(rate):
-        shares = [through[rate] / direct[rate] for direct, through in pairs]
-        return dict(zip(("p25", "median", "p75"), statistics.quantiles(shares), strict=True))
+    def rate(turns, what, per):
+        return sum(getattr(t, what) for t in turns) / sum(getattr(t, per) for t in turns)
 
-    def medians(turns):
-        return {name: statistics.median(turn[name] for turn in turns) for name in turns[0]}
+    def compare(what, per):
+        direct, through = (rate(turns, what, per) for turns in zip(*pairs, strict=True))
+        shares = [rate([b], what, per) / rate([a], what, per) for a, b in pairs]
+        error = statistics.stdev(shares) / len(shares) ** 0.5
+        return {"alone": direct, "queued": through, "share": through / direct, "error": error}
 
     return {
         "cores": len(os.sched_getaffinity(0)),
         "load_average": os.getloadavg()[0],
         "in_flight": IN_FLIGHT,
         "feed": options.feed,
-        "alone": medians([direct for direct, _ in pairs]),
-        "queued": medians([through for _, through in pairs]),
-        "share_of_pass_rate": quartiles("passes_per_s"),
-        "share_of_token_rate": quartiles("tokens_per_s"),
+        "passes_per_s": compare("passes", "seconds"),
+        "tokens_per_s": compare("tokens", "seconds"),
+        "passes_per_cpu_s": compare("passes", "cpu_seconds"),
         "idle_submit_median_ms": statistics.median(latencies),
         "idle_submit_p90_ms": statistics.quantiles(latencies, n=10)[-1],
     }

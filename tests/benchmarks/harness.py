@@ -6,6 +6,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from tests.services import private_postgres, private_redis
 from tests.stack.orm import connected_to
 from tests.stack.processes import Stack
@@ -22,6 +24,13 @@ def private_stack(**env):
         connected_to(stack),
     ):
         yield stack
+
+
+def cpu_seconds(*pids):
+    """Of these processes and of their descendants, living or not."""
+    roots = [psutil.Process(pid) for pid in pids]
+    family = roots + [child for root in roots for child in root.children(recursive=True)]
+    return sum(sum(process.cpu_times()[:4]) for process in family)
 
 
 def report(figures):

@@ -9,11 +9,12 @@ from django.conf import settings
 from django.db import connection
 
 from appliance import environment
+from tests.stack.processes import ROOTS
 
 
 def set_up_django():
     """Connects to nothing. Test modules need it before they import a model."""
-    with mock.patch.dict(os.environ, DJANGO_SETTINGS_MODULE="appliance.settings"):
+    with mock.patch.dict(os.environ, DJANGO_SETTINGS_MODULE="appliance.settings", **ROOTS):
         django.setup()
 
 

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from appliance.launcher import process
 from tests.stack.clients import Api, Console, wait_for
 
 ROOT = Path(__file__).parents[2]
+ROOTS = {
+    "MASKFALL_MODEL_ROOTS": f"{ROOT / 'tests/fixtures'},{tempfile.gettempdir()}",
+    "MASKFALL_STORAGE_ROOTS": tempfile.gettempdir(),
+}
 
 
 class Role:
@@ -63,6 +68,7 @@ class Stack:
             "REDIS_URL": redis_url,
             "MASKFALL_DATA_DIR": str(folder / "data"),
             "OMP_NUM_THREADS": "1",
+            **ROOTS,
             **_as_text(env),
         }
 
