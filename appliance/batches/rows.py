@@ -146,19 +146,23 @@ class Table:
                 yield Row(line, cells + [""] * (width - len(cells)))
 
     def _header(self) -> Header:
-        """The widest early row that names every needed column, which also gives the delimiter."""
+        """The first row that names every needed column, which also gives the delimiter."""
         lines = list(islice(self._lines(), HEADER_WITHIN_LINES))
 
-        def fit(header: Header) -> tuple[int, int, int, int]:
-            keys = {column_key(name) for name in header.names} - {""}
-            return len(keys & self._needed.keys()), len(keys), -header.line, len(header.names)
+        def missing_from(header: Header) -> list[str]:
+            keys = set(map(column_key, header.names))
+            return [name for key, name in self._needed.items() if key not in keys]
 
-        best = max(_headers(lines), key=fit)
-        keys = set(map(column_key, best.names))
-        if missing := [name for key, name in self._needed.items() if key not in keys]:
-            shown = _likely_header(lines)
-            message = f"No column is named {_listed(missing)}. This row has {_listed(shown.names)}."
-            raise Fault("missing_column", message, shown.line, missing[0])
+        likely = _likely_header(lines)
+        fitting = [header for header in _headers(lines) if not missing_from(header)]
+        if not fitting:
+            missing = missing_from(likely)
+            has = _listed(likely.names)
+            message = f"No column is named {_listed(missing)}. This row has {has}."
+            raise Fault("missing_column", message, likely.line, missing[0])
+        best = min(fitting, key=lambda header: (header.line, -len(header.names)))
+        if _width(best) == 1 and likely in fitting:
+            best = likely  # what came first was a title with a column's name
         # With one column, a comma is part of the text.
         return best._replace(delimiter=NO_DELIMITER) if len(best.names) == 1 else best
 
@@ -195,13 +199,17 @@ def _likely_header(lines: list[str]) -> Header:
     """The first row with several names, as wide as the rows below it. Failing that, the first."""
     found = _headers(lines)
     for header in found:
-        if sum(bool(name.strip()) for name in header.names) > 1:
+        if _width(header) > 1:
             with suppress(csv.Error):
                 below = csv.reader(lines[header.line :], delimiter=header.delimiter)
                 widths = [len(cells) for cells in below if "".join(cells).strip()]
                 if widths.count(len(header.names)) > len(widths) * 2 / 3:
                     return header
     return max((h for h in found if h.line == found[0].line), key=lambda h: len(h.names))
+
+
+def _width(header: Header) -> int:
+    return sum(bool(name.strip()) for name in header.names)
 
 
 def _as_text(value: object) -> str:

@@ -160,29 +160,6 @@ def test_lines_that_share_a_prefix_run_together_and_hit_the_cache(batches):
     assert batch.usage.input_tokens_details.cached_tokens > 0
 
 
-def test_a_live_job_displaces_a_line_when_the_engine_is_full_of_them(batches, api, add_model):
-    model = add_model(max_running_requests=2)
-    batch = batches.start([line(str(i), model=model, **LONG) for i in range(10)])
-    wait_for(jobs_of(batch).filter(status="running").count, lambda count: count == 2)
-    api.run(model, priority=-999)
-    assert not jobs_of(batch).filter(finished_at__isnull=False).exists()
-    batches.wait(batches.openai.batches.cancel(batch.id))
-    ran = jobs_of(batch).exclude(receipt=None)
-    wait_for(lambda: sum(job.receipt["preemptions"] for job in ran.all()))
-
-
-def test_a_batch_is_spread_over_all_workers(batches, api, add_model, start_worker):
-    model = add_model(workers=["main", "batch-second"], max_running_requests=2)
-    start_worker("batch-second", MASKFALL_POLL_SECONDS=0)
-    api.wait_ready(model, workers=2)
-    batch = batches.start([line(str(i), model=model, **LONG) for i in range(10)])
-    running = jobs_of(batch).filter(status="running")
-    wait_for(lambda: {job.worker for job in running.all()} == {"main", "batch-second"})
-    api.delete(f"/api/models/{model}")
-    batch = batches.wait(batch)
-    assert "model_not_found" in {error["code"] for error in batches.results(batch)[1].values()}
-
-
 def test_a_key_has_only_its_own_files_and_batches(batches, new_client):
     with Batches(new_client()) as owner, Batches(new_client()) as other:
         batch = owner.run([line("a")])

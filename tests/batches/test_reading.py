@@ -101,6 +101,16 @@ def test_with_one_column_commas_and_unusual_line_breaks_are_text():
     assert [prompt for _, prompt in prompts(items)] == ["Well, then; go", "a\nb", "c\u2028d"]
 
 
+def test_neither_a_title_nor_a_row_that_holds_a_columns_name_is_taken_for_the_header():
+    template = {"model": "m", "prompt": "{{text}}"}
+    for data, expected in (
+        ("Text\nid,text\n1,a\n2,b\n", ["a", "b"]),
+        ("text\na\ntext, and more\nb\n", ["a", "text, and more", "b"]),
+        ("id;text\n1;a, text, b, c\n", ["a, text, b, c"]),
+    ):
+        assert [prompt for _, prompt in prompts(read(data, template))] == expected
+
+
 def test_a_template_evaluates_nothing():
     template = {"model": "m", "prompt": '{"a": {{a}}} {a} {% x %} {{a.__class__}}'}
     [line] = read(jsonl([{"a": [1, None], "a.__class__": "{{a}}"}]), template)

@@ -5,6 +5,7 @@ python -m tests.benchmarks.batch [--lines 50000] [--characters 100] [--accept-on
 
 import argparse
 import json
+import os
 import random
 import re
 import time
@@ -50,13 +51,18 @@ def mebibytes(role, field):
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) // 1024
 
 
+def cpu_seconds(roles):
+    stats = (Path(f"/proc/{role.process.pid}/stat").read_text().split() for role in roles)
+    return sum(int(stat[13]) + int(stat[14]) for stat in stats) / os.sysconf("SC_CLK_TCK")
+
+
 def measure(stack, path, *, accept_only):
     batches, roles = Batches(stack.api), {name: stack.roles[name] for name in ("web", "beat")}
     batches.run([Batches.line("warm-up")])
     before = {name: mebibytes(role, "VmRSS") for name, role in roles.items()}
     seconds, resident = {}, defaultdict(int)
 
-    began = time.monotonic()
+    began, cpu_before, accepted = time.monotonic(), cpu_seconds(roles.values()), None
     with path.open("rb") as content:
         file = batches.openai.files.create(file=content, purpose="batch")
     seconds["uploaded"] = time.monotonic() - began
@@ -68,6 +74,10 @@ def measure(stack, path, *, accept_only):
         batch = batches.openai.batches.retrieve(batch.id)
         seconds.setdefault(batch.status, time.monotonic() - began)
         if batch.status == "in_progress":
+            accepted = accepted or {
+                "web_and_beat_cpu_seconds": cpu_seconds(roles.values()) - cpu_before,
+                "load_average": os.getloadavg()[0],
+            }
             fifth = min(4, 5 * batch.request_counts.completed // batch.request_counts.total)
             resident[fifth] = max(resident[fifth], mebibytes(roles["beat"], "VmRSS"))
             if accept_only:
@@ -81,6 +91,7 @@ def measure(stack, path, *, accept_only):
     return {
         "file_megabytes": file.bytes / 1e6,
         "seconds_until": seconds,
+        "when_accepted": accepted,
         "request_counts": batch.request_counts.to_dict(),
         "usage": batch.usage.to_dict(),
         "mebibytes_before": before,
