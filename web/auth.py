@@ -1,6 +1,7 @@
 """API keys as bearer tokens."""
 
-from django.db import connection
+from typing import Any
+
 from django.http import HttpRequest
 from ninja.errors import AuthorizationError
 from ninja.security import HttpBearer
@@ -8,6 +9,7 @@ from ninja.security import HttpBearer
 from appliance.keys import find_key
 from appliance.limits import count_request
 from appliance.models import ApiKey
+from web.database import query
 
 
 class KeyedRequest(HttpRequest):
@@ -16,12 +18,16 @@ class KeyedRequest(HttpRequest):
 
 class AnyKey(HttpBearer):
     def authenticate(self, request: HttpRequest, token: str) -> ApiKey | None:
-        try:
-            if key := find_key(token.strip()):
-                count_request(key)
-            return key
-        finally:
-            connection.close()  # back to the pool: the view may go on to wait for a job
+        if key := find_key(token.strip()):
+            count_request(key)
+        return key
+
+
+class WaitingKey(AnyKey):
+    """For async routes, which may wait for long and so must keep no database connection."""
+
+    async def __call__(self, request: HttpRequest) -> Any:
+        return await query(super().__call__, request)
 
 
 class AdministratorKey(AnyKey):

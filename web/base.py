@@ -16,7 +16,7 @@ class Api(NinjaAPI):
         install_handlers(self)
 
     def get_openapi_schema(self, **options: Any) -> OpenAPISchema:
-        """Adds the error that every route may answer with."""
+        """Adds the error that every route may answer with, and asks for a key in one way."""
         schema = super().get_openapi_schema(**options)
         for model in (Error, ErrorDetail):
             shape = model.model_json_schema(ref_template="#/components/schemas/{model}")
@@ -26,6 +26,8 @@ class Api(NinjaAPI):
         for path in schema["paths"].values():
             for operation in path.values():
                 operation["responses"]["default"] = {"description": "Error", "content": content}
+                operation["security"] = [{"ApiKey": []}]
+        schema["components"]["securitySchemes"] = {"ApiKey": {"type": "http", "scheme": "bearer"}}
         return schema
 
     def get_openapi_operation_id(self, operation: Any) -> str:

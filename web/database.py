@@ -1,6 +1,7 @@
 """The ORM from async code, where a request that waits must hold no connection."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -9,15 +10,24 @@ from django.db import connection
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# Fewer threads than the pool has connections, so a burst queues here and never times out there.
+_quick = ThreadPoolExecutor(3, "query")
+_slow = ThreadPoolExecutor(3, "slow-query")
+
 
 async def query(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """For quick work. It shares a few threads, so many waiting requests cannot drain the pool."""
-    return await sync_to_async(_releasing, thread_sensitive=False)(function, *args, **kwargs)
+    run = sync_to_async(_releasing, thread_sensitive=False, executor=_quick)
+    return await run(function, *args, **kwargs)
 
 
-async def in_own_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """For work that may be slow. Also frees a connection that the request's middleware took."""
-    return await sync_to_async(_releasing)(function, *args, **kwargs)
+async def slow_query(function: Callable[[], T]) -> T:
+    """For work such as tokenizing, which must not hold up the streams that are open."""
+    return await sync_to_async(_releasing, thread_sensitive=False, executor=_slow)(function)
+
+
+async def release_connection() -> None:
+    """Frees the one that the request's own thread may hold, as after a login check."""
+    await sync_to_async(_releasing)(lambda: None)
 
 
 def _releasing(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:

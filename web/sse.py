@@ -11,13 +11,17 @@ from ninja.responses import NinjaJSONEncoder
 from appliance.errors import Refusal
 from appliance.models import Job
 from web.api.job_schemas import JobOut
-from web.database import in_own_thread
+from web.database import query, release_connection
 from web.errors import refusal_body
 from web.following import BULKY, Delta, Done, Draft, Follower, Status
 from web.leaving import tie_to_request
 
 KEEPALIVE = ": waiting\n\n"
-CONTENT = {"text/event-stream": {"schema": {"type": "string"}}}  # for OpenAPI
+_EVENT = {
+    "type": "object",
+    "properties": {name: {"type": "string"} for name in ("event", "id", "data")},
+}
+DESCRIBED = {"responses": {200: {"content": {"text/event-stream": {"schema": _EVENT}}}}}
 
 
 def frame(data: Any, **fields: str) -> str:
@@ -37,9 +41,10 @@ async def job_events(
     """The caller has checked who may see the job. A `Refusal` may come before the stream does."""
 
     async def follow() -> Follower:
-        job = await in_own_thread(get_object_or_404, Job.objects.defer(*BULKY), pk=job_id)
+        job = await query(get_object_or_404, Job.objects.defer(*BULKY), pk=job_id)
         return Follower([job], text=True, mark=request.headers.get("Last-Event-ID"))
 
+    await release_connection()
     follower = await (tie_to_request(request, follow()) if cancel_on_disconnect else follow())
     await follower.require_worker()
     return event_stream(_frames(follower))

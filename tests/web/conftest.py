@@ -12,10 +12,12 @@ def spare_stack(tmp_path_factory):
     from tests.stack.processes import Stack
 
     folder = tmp_path_factory.mktemp("spare")
+    # The lease is long so that a worker never counts as gone, however slowly it restarts.
+    env = {"MASKFALL_MAX_QUEUED_JOBS": 40, "MASKFALL_LEASE_SECONDS": 300}
     with (
         scratch_database() as database_url,
         private_redis() as redis,
-        Stack(database_url, redis.url, folder, MASKFALL_MAX_QUEUED_JOBS=40) as stack,
+        Stack(database_url, redis.url, folder, **env) as stack,
     ):
         stack.redis = redis
         stack.start_worker("main")

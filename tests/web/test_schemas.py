@@ -5,10 +5,12 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
+from schemathesis.core.failures import FailureGroup
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from tests.stack.clients import TINY
 
+CHECKS = [not_a_server_error, response_schema_conformance]
 EXAMPLES = 5  # for each operation, both valid and not
 
 # Nothing that is made up may send the appliance to a folder or a host.
@@ -31,10 +33,12 @@ def tame(case):
         case.body = case.body | {k: v for k, v in (PLACES | NAMES).items() if k in case.body}
         if "source" in case.body:
             case.body["workers"] = PLACES["workers"]
-        if case.path.endswith(("/jobs", "/completions")) and not case.body.get("max_tokens"):
-            case.body |= {"max_tokens": 4}
-        if case.path.endswith("/completions") and type(case.body.get("n")) is int:
-            case.body["n"] = min(case.body["n"], 3)
+        if case.path.endswith(("/jobs", "/completions")):
+            case.body["max_tokens"] = case.body.get("max_tokens") or 4
+            # A size that would be accepted is kept small.
+            for name in ("max_tokens", "max_completion_tokens", "n"):
+                if type(size := case.body.get(name)) is int and 4 < size < 10_000:
+                    case.body[name] = 4
 
 
 def is_harmful(case):
@@ -50,7 +54,7 @@ def test_no_request_gets_a_server_error_or_an_answer_outside_the_schema(spare_st
     api.run()
     schema = schemathesis.openapi.from_dict(api.ok("GET", f"/{root}/openapi.json"))
     headers = {"Authorization": api.headers["Authorization"]}
-    statuses = set()
+    statuses, failures = set(), {}
 
     def exercise(cases):
         @settings(
@@ -66,8 +70,11 @@ def test_no_request_gets_a_server_error_or_an_answer_outside_the_schema(spare_st
             if not is_harmful(case):
                 tame(case)
                 response = case.call(spare_stack.url, headers=headers, proxies={"http": None})
-                case.validate_response(response, [not_a_server_error, response_schema_conformance])
                 statuses.add(response.status_code)
+                try:
+                    case.validate_response(response, CHECKS)
+                except FailureGroup as failure:
+                    failures[case.operation.label] = failure.message
 
         run()
 
@@ -75,4 +82,5 @@ def test_no_request_gets_a_server_error_or_an_answer_outside_the_schema(spare_st
         exercise(operation.as_strategy())
         if operation.body or operation.query:
             exercise(operation.as_strategy(GenerationMode.NEGATIVE))
+    assert not failures, "\n".join(failures.values())
     assert {200, 400, 404} <= statuses

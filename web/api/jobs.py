@@ -14,7 +14,7 @@ from appliance.models import ApiKey, Job, ModelConfig
 from appliance.outcomes import full_perf_dump
 from web import sse
 from web.api.job_schemas import JobFilter, JobIn, JobOut, JobPage, Receipt
-from web.auth import KeyedRequest
+from web.auth import KeyedRequest, WaitingKey
 from web.database import query
 from web.following import BULKY, Follower
 
@@ -81,7 +81,7 @@ def get_job(request: KeyedRequest, id: int) -> Job:
     return get_object_or_404(_summaries(request.auth), pk=id)
 
 
-@router.get("/{int:id}/wait", response=JobOut)
+@router.get("/{int:id}/wait", response=JobOut, auth=WaitingKey())
 async def wait_for_job(request: KeyedRequest, id: int, patience: Query[Patience]) -> Job:
     """Answers once the job has finished, or after `timeout` with the job as it then is."""
     follower = Follower([await query(get_job, request, id)], text=False)
@@ -92,7 +92,7 @@ async def wait_for_job(request: KeyedRequest, id: int, patience: Query[Patience]
     return await query(get_job, request, id)
 
 
-@router.get("/{int:id}/stream", openapi_extra={"responses": {200: {"content": sse.CONTENT}}})
+@router.get("/{int:id}/stream", auth=WaitingKey(), openapi_extra=sse.DESCRIBED)
 async def stream_job(request: KeyedRequest, id: int) -> StreamingHttpResponse:
     """Server-sent events: `status` and `delta`, then `done` with the job, or `error`.
 

@@ -12,24 +12,22 @@ from appliance.models import Job
 from appliance.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from appliance.streams import Feed
 from web import sse
-from web.auth import KeyedRequest
-from web.database import in_own_thread
+from web.auth import KeyedRequest, WaitingKey
+from web.database import slow_query
 from web.errors import refusal_body
 from web.following import Delta, Done, Event, Follower, Status
 from web.leaving import tie_to_request
 from web.openai.schemas import ChatCompletion, Completion
 
-router = Router()
-
-STREAMS = {"responses": {200: {"content": sse.CONTENT}}}
+router = Router(auth=WaitingKey())
 
 
-@router.post("/completions", response=Completion, openapi_extra=STREAMS)
+@router.post("/completions", response=Completion, openapi_extra=sse.DESCRIBED)
 async def create_completion(request: KeyedRequest, body: CompletionRequest) -> HttpResponseBase:
     return await _complete(request, body)
 
 
-@router.post("/chat/completions", response=ChatCompletion, openapi_extra=STREAMS)
+@router.post("/chat/completions", response=ChatCompletion, openapi_extra=sse.DESCRIBED)
 async def create_chat_completion(request: KeyedRequest, body: ChatRequest) -> HttpResponseBase:
     return await _complete(request, body)
 
@@ -41,7 +39,7 @@ async def _complete(request: KeyedRequest, body: OpenAIRequest) -> HttpResponseB
             jobs = intake.submit_choices(body.model, body.submissions(), request.auth, feed)
         return Follower(jobs, text=bool(body.stream))
 
-    follower = await tie_to_request(request, in_own_thread(submit))
+    follower = await tie_to_request(request, slow_query(submit))
     submitted = list(follower.jobs)
     events = _succeeding(follower)
     response: HttpResponseBase
