@@ -27,6 +27,14 @@ from appliance.models import EngineState, Worker
 FORMAT, VERSION = "maskfall-backup", 1
 MANIFEST = "manifest.json"
 HISTORY = "django_migrations"
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    json.JSONDecodeError,
+    EOFError,
+    KeyError,
+    psycopg.DataError,
+)
 _COLUMNS = """
 SELECT attname FROM pg_attribute
 WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
@@ -82,7 +90,7 @@ def restore_backup(file: IO[bytes], *, replace: bool) -> str:
             EngineState.objects.all().delete()
             follow_data(Path(manifest["data_dir"]))
             return manifest["created_at"]
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, psycopg.DataError) as error:
+    except _DAMAGE as error:
         raise CommandError(
             f"This is not a whole Maskfall backup ({error}). Nothing was changed."
         ) from None
@@ -125,6 +133,7 @@ def _make_tables(manifest: dict[str, Any]) -> None:
 def _fill_tables(archive: zipfile.ZipFile, tables: dict[str, Any]) -> None:
     made = sorted(set(_our_tables()) - {HISTORY})
     _query(f"TRUNCATE {', '.join(map(_quoted, made))}")  # of rows that migrations may have added
+    _query("SET CONSTRAINTS ALL DEFERRED")  # a migration makes those that it adds immediate
     for table in made:
         with (
             archive.open(f"{table}.copy") as member,
