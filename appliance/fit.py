@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from appliance import roots
 from appliance.catalogue import CATALOGUE
 from appliance.models import ModelConfig, Worker
 from inference.models.checkpoint import open_checkpoint
@@ -46,6 +47,7 @@ def read_spec(model: ModelConfig) -> ModelSpec:
             block_size=model.block_size or spec.block_size,
             context_length=min(model.context_length or spec.context_length, spec.context_length),
         )
+    roots.check_model(model)
     return open_checkpoint(model.engine_config(), weights=False).spec
 
 

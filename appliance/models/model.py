@@ -5,6 +5,7 @@ from django.core.exceptions import ValidationError
 from django.core.validators import RegexValidator
 from django.db import models
 
+from appliance import roots
 from appliance.models.fields import choices, field_errors, plain_name
 from appliance.models.policy import CachePolicy
 from appliance.options import to_decoding
@@ -163,6 +164,7 @@ class ModelConfig(models.Model):
         if self.source and self.policy_id is not None:
             with field_errors(model="source"):
                 self.engine_config()
+                roots.check_model(self)
 
     def is_assigned_to(self, worker: str) -> bool:
         return not self.workers or worker in self.workers

@@ -7,7 +7,7 @@ def test_a_model_is_added_from_a_folder_put_right_and_seen_to_become_ready(api, 
     name = api.unique("folder")
     page.goto("/appliance/modelconfig/")
     page.get_by_role("link", name="Add a model").click()
-    page.get_by_label("From a hub id or a folder").fill("/no/such/folder")
+    page.get_by_label("From a hub id or a folder").fill(str(TINY.with_name("absent")))
     page.keyboard.press("Enter")
     expect(page.locator("#estimate")).to_contain_text("neither a folder nor a hub id")
     page.locator("[name=name]").fill(name)

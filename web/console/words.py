@@ -10,10 +10,10 @@ NOTHING = "–"
 
 
 def size(count: float) -> str:
-    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20)):
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= scale:
             return f"{count / scale:,.{int(count < 100 * scale)}f}\N{NO-BREAK SPACE}{unit}"
-    return f"{count / 2**10:,.0f}\N{NO-BREAK SPACE}KiB" if count else "0"
+    return f"{count:.0f}\N{NO-BREAK SPACE}B"
 
 
 def duration(seconds: float) -> str:

@@ -31,6 +31,13 @@
     };
   }
 
+  // A power of two, since Chart.js would choose steps that are round only in decimal units.
+  function byteStep({ series, stacked }) {
+    const peaks = series.map(({ values }) => Math.max(...values));
+    const top = stacked ? peaks.reduce((sum, peak) => sum + peak) : Math.max(...peaks);
+    return 2 ** Math.ceil(Math.log2(Math.max(top / 4, 1)));
+  }
+
   function options(spec, style) {
     const ticks = { color: style.getPropertyValue("--console-subtle") };
     return {
@@ -63,7 +70,12 @@
           max: spec.unit === "%" ? 100 : undefined,
           border: { display: false },
           grid: { color: style.getPropertyValue("--console-border") },
-          ticks: { ...ticks, maxTicksLimit: 5, callback: (value) => amount(value, spec.unit) },
+          ticks: {
+            ...ticks,
+            maxTicksLimit: 5,
+            stepSize: spec.unit === "B" ? byteStep(spec) : undefined,
+            callback: (value) => amount(value, spec.unit),
+          },
         },
       },
     };
