@@ -1,0 +1,3 @@
+from tests.stack.orm import set_up_django
+
+set_up_django()

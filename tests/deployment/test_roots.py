@@ -1,0 +1,84 @@
+import pytest
+from django.test import override_settings
+
+from appliance import roots
+from appliance.models import CachePolicy, ModelConfig
+from inference.errors import InvalidInput
+
+
+@pytest.fixture
+def root(tmp_path):
+    """Holds a link `out` to its neighbour `private`, and a link `loop` to itself."""
+    root = tmp_path / "root"
+    for folder in (root / "real", tmp_path / "private", tmp_path / "root-2"):
+        folder.mkdir(parents=True)
+    (root / "out").symlink_to(tmp_path / "private")
+    (root / "in").symlink_to(root / "real")
+    (root / "loop").symlink_to(root / "loop")
+    (tmp_path / "mount").symlink_to(root)
+    given = [tmp_path / "mount"]
+    with override_settings(MODEL_ROOTS=given, STORAGE_ROOTS=given, DATA_DIR=tmp_path / "data"):
+        yield root
+
+
+def model_with(field, path):
+    scheme = {"storage_url": "file://", "socket": "unix://", "events_endpoint": "ipc://"}.get(field)
+    if scheme is None:
+        return ModelConfig(**{"source": "starter", field: path}, policy=CachePolicy())
+    policy = CachePolicy(**{field.replace("socket", "storage_url"): scheme + path})
+    return ModelConfig(source="owner/name", policy=policy)
+
+
+def check_saving(model):
+    roots.check_model(model)
+    roots.check_policy(model.policy)
+
+
+@pytest.mark.parametrize("check", [check_saving, roots.check_on_worker])
+@pytest.mark.parametrize("field", ["source", "adapter", "storage_url", "socket", "events_endpoint"])
+def test_a_path_is_judged_by_where_it_leads(root, field, check):
+    for inside in ("", "/real", "/in/new"):
+        check(model_with(field, f"{root}{inside}"))
+    for outside in ("-2", "/out", "/out/new", "/../private", "/out/../root/real", "/loop"):
+        with pytest.raises(InvalidInput, match=r"allow others in MASKFALL_\w+_ROOTS"):
+            check(model_with(field, f"{root}{outside}"))
+
+
+def test_percent_encoding_hides_no_way_out(root):
+    with pytest.raises(InvalidInput):
+        check_saving(model_with("storage_url", f"{root}/%2e%2e/private"))
+
+
+def test_a_folder_cannot_pass_for_a_hub_id(root, monkeypatch):
+    monkeypatch.chdir(root.parent)
+    with pytest.raises(InvalidInput):
+        check_saving(model_with("source", "root/out"))
+
+
+def test_the_data_folders_own_places_are_allowed_but_not_the_rest_of_it(root):
+    check_saving(model_with("source", f"{root.parent}/data/models/mine"))
+    check_saving(model_with("storage_url", f"{root.parent}/data/kv"))
+    with pytest.raises(InvalidInput):
+        check_saving(model_with("storage_url", f"{root.parent}/data/postgres"))
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        ("/api/models", {"source": "/absent/model", "policy": "tiny"}, "source"),
+        ("/api/models", {"source": "starter", "adapter": "/absent/a", "policy": "tiny"}, "adapter"),
+        ("/api/policies", {"storage_url": "file:///absent/kv"}, "storage_url"),
+    ],
+)
+def test_the_api_refuses_a_path_outside_the_roots(api, path, body, field):
+    disabled = {"enabled": False} if path == "/api/models" else {}
+    response = api.post(path, json={"name": api.unique("outside"), **disabled, **body})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, field)
+
+
+def test_a_worker_refuses_a_saved_path_that_now_leads_outside(api, add_model, tmp_path):
+    name = add_model(source=str(tmp_path / "link"), enabled=False, wait=False)
+    (tmp_path / "link").symlink_to("/absent/model")
+    api.ok("PATCH", f"/api/models/{name}", {"enabled": True})
+    assert "MASKFALL_MODEL_ROOTS" in api.wait_failed(name)
+    api.ok("PATCH", f"/api/models/{name}", {"enabled": False})
