@@ -41,6 +41,7 @@ def test_a_csv_is_previewed_run_downloaded_and_scheduled(page, batches):
     page.locator("#id_prompt").fill("Summarise: {{review}}")
     press(page, "Preview")
     expect(page.locator("#preview")).to_contain_text(f"Summarise: {MARKUP}")
+    expect(page.locator("#preview")).to_contain_text("1 of them is empty")
     press(page, "Start the batch")
 
     expect(page.locator("#status")).to_have_text("completed")

@@ -181,6 +181,7 @@ class OrderForm(forms.Form):
             "count": words.counted(len(found.lines) + len(found.faults), "line"),
             "model": found.reader.model,
             "lines": found.lines and table(("Line", "Id", "Prompt"), rows, empty=""),
+            "empty_count": sum(line.error is not None for line in found.lines),
             "fault_count": len(found.faults),
             "faults": fault_table([f.as_json() for f in found.faults[: validation.MAX_FAULTS]]),
         }
