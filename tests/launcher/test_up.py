@@ -53,7 +53,9 @@ def test_a_killed_up_is_not_taken_for_a_running_one(offline_run):
 
 @pytest.fixture(scope="class")
 def up(offline_run):
-    with Up(offline_run.data) as up:
+    """The same data, in a folder that has moved since."""
+    wait_until(lambda: not offline_run.leftovers())
+    with Up(offline_run.data.rename(offline_run.data.with_name("moved data"))) as up:
         up.url = up.expect(r"running at (http://127\.0\.0\.1:\d+)/")
         yield up
 
@@ -62,6 +64,12 @@ class TestTheNextRun:
     def test_it_prints_the_starters_answer(self, up):
         assert f"Answer: {GOLDEN['output_text']}\n" in up.output
         assert re.search(r"starter on .*-cpu: ready", up.output)
+
+    def test_its_stored_pages_follow_the_folder(self, up):
+        with client(up.url, credentials(up)[1]) as api:
+            assert (
+                api.get("/api/policies/default").json()["storage_url"] == (up.data / "kv").as_uri()
+            )
 
     def test_it_shows_the_credentials_of_the_failed_run_and_they_work(self, up, offline_run):
         password, key = credentials(up)
