@@ -52,7 +52,8 @@ def test_flushing_each_tier_uncovers_the_next_and_receipts_and_metrics_say_so(ap
         missed = sum(job["receipt"]["missed_tokens"].values())
         assert job["usage"]["cached_tokens"] + missed == len(PROMPT)
 
-    wait_for(lambda: metric(api, "num_requests_total", model_name=tiered) == 5)
+    ended = {"model_name": tiered, "finish_reason": cold["finish_reason"]}
+    wait_for(lambda: metric(api, "num_requests_total", **ended) == 5)
     for tier in ("device", "host", "storage"):
         assert metric(api, "cached_tokens_total", model_name=tiered, cache_source=tier) == SHARED
     assert metric(api, "cache_capacity_tokens", model_name=tiered, tier="host") == 1024
