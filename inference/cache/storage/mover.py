@@ -15,7 +15,8 @@ from inference.cache.storage.jobs import Crew, StorageJob
 from inference.cache.storage.record import HEADER, CorruptRecord, record_name, seal, verify
 from inference.cache.storage.store import Store
 
-FINDERS, READERS, WRITERS = 2, 8, 4
+# Writers run beside passes and compete for the interpreter: four cost 7% of the rate, two 2%.
+FINDERS, READERS, WRITERS = 2, 8, 2
 CLOSE_SECONDS = 2.0
 
 
