@@ -4,23 +4,15 @@ It follows the engine's own sums. Only the working memory of a pass is a guess: 
 measures that at load.
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from appliance import roots
 from appliance.catalogue import CATALOGUE
 from appliance.models import ModelConfig, Worker
+from inference import sizing
 from inference.models.checkpoint import open_checkpoint
-from inference.models.layout import tensor_shapes
 from inference.models.spec import ModelSpec
-
-GIB = 2**30
-GPU_REQUESTS = 256
-GPU_PASS_TOKENS = 8192
-GPU_LOGIT_ROWS = 2048
-CPU_POOL_TOKENS = 65536
-CPU_POOL_SHARE = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +44,7 @@ def read_spec(model: ModelConfig) -> ModelSpec:
 
 
 def weight_bytes(model: ModelConfig, spec: ModelSpec, *, gpu: bool) -> int:
-    itemsize, fp8 = _itemsize(model, gpu), model.weight_dtype == "fp8"
-    return sum(
-        math.prod(shape) * (1 if fp8 and ".mlp." in name and "_proj" in name else itemsize)
-        for name, shape in tensor_shapes(spec).items()
-    )
+    return sizing.weight_bytes(spec, _itemsize(model, gpu), model.weight_dtype == "fp8")
 
 
 def token_bytes(model: ModelConfig, spec: ModelSpec, *, gpu: bool) -> int:
@@ -77,7 +65,9 @@ def estimate(model: ModelConfig, spec: ModelSpec, worker: Worker) -> Fit:
     fitting = max(0, budget - weights - working) // per_token
     pool = model.policy.device_tokens or fitting
     if not (gpu or model.policy.device_tokens):
-        pool = min(max(CPU_POOL_TOKENS, spec.context_length), int(fitting * CPU_POOL_SHARE))
+        pool = min(
+            max(sizing.CPU_POOL_TOKENS, spec.context_length), int(fitting * sizing.CPU_POOL_SHARE)
+        )
     host = model.policy.host_tokens * per_token
 
     remedies = ["raise the memory fraction"] if model.memory_fraction < 0.9 else []
@@ -129,8 +119,7 @@ def _budget(model: ModelConfig, worker: Worker, fixed: int, neighbours: list[Mod
     for other in neighbours:
         if other.pk not in engines or engines[other.pk].state == "loading":
             free -= int(other.memory_fraction * total)
-    margin = min((1 - fraction) * total / 2, 2 * GIB)
-    return max(0, int(min(fraction * total, free - margin)))
+    return sizing.gpu_budget(total, free, fraction)
 
 
 def _itemsize(model: ModelConfig, gpu: bool) -> int:
@@ -139,10 +128,12 @@ def _itemsize(model: ModelConfig, gpu: bool) -> int:
 
 def _working_bytes(model: ModelConfig, spec: ModelSpec) -> int:
     """The largest pass's logits and widest activations, once for graphs and once without."""
-    positions = (model.max_running_requests or GPU_REQUESTS) * spec.block_size
-    tokens = 2 * positions + (model.max_pass_tokens or GPU_PASS_TOKENS)
+    positions = (
+        model.max_running_requests or sizing.MAX_RUNNING_REQUESTS["cuda"]
+    ) * spec.block_size
+    tokens = 2 * positions + (model.max_pass_tokens or sizing.TUNED_PASS_TOKENS)
     width = 3 * spec.inner
     if spec.routing:
         width = max(width, spec.routing.top_k * (spec.hidden + spec.routing.inner))
-    largest = max(GPU_LOGIT_ROWS * spec.vocab_size, tokens * (width + 4 * spec.hidden))
+    largest = max(sizing.TUNED_HEAD_ROWS * spec.vocab_size, tokens * (width + 4 * spec.hidden))
     return 2 * largest * _itemsize(model, True)

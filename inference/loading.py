@@ -1,6 +1,5 @@
 """From settings to a network on its device."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,9 +10,9 @@ from inference.errors import CapacityError, InvalidInput
 from inference.memory import available_bytes, gib
 from inference.models.checkpoint import Checkpoint, open_checkpoint
 from inference.models.decoder import Decoder
-from inference.models.spec import ModelSpec
-from inference.models.weights import TensorSource, WeightReader, tensor_shapes
+from inference.models.weights import TensorSource, WeightReader
 from inference.results import LoadProgress
+from inference.sizing import weight_bytes
 from kernels.suite import reference_kernels, tuned_kernels
 
 Progress = Callable[[LoadProgress], None]
@@ -71,13 +70,6 @@ def choose_device(name: str) -> torch.device:
     if index >= gpus:
         raise InvalidInput("device", f"there is no {name}: torch sees {gpus} CUDA devices")
     return torch.device("cuda", index)
-
-
-def weight_bytes(spec: ModelSpec, itemsize: int, fp8: bool) -> int:
-    return sum(
-        math.prod(shape) * (1 if fp8 and ".mlp." in name and "_proj" in name else itemsize)
-        for name, shape in tensor_shapes(spec).items()
-    )
 
 
 def _check_generation(device: torch.device, config: EngineConfig) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from inference.cache import ram
 from inference.results import Memory
+from inference.sizing import gpu_budget
 
 MB = 1 << 20
 
@@ -22,9 +23,7 @@ def available_bytes(device: torch.device, fraction: float, held: int = 0) -> int
     with torch.cuda.device(device):
         torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    # Half of what the fraction leaves stays free even when others use the GPU too.
-    margin = min((1 - fraction) * total / 2, 2 << 30)
-    return int(min(fraction * total - held, free - margin))
+    return gpu_budget(total, free, fraction, held)
 
 
 class MemoryProbe:

@@ -15,14 +15,12 @@ from inference.graphs import Graphs
 from inference.lanes import Batch, Lanes, Spans
 from inference.models.decoder import Decoder
 from inference.routes import AttentionRoutes
+from inference.sizing import PLAIN_HEAD_ROWS, TUNED_HEAD_ROWS
 from inference.staging import Staging
 from kernels.fill import Rules
 from kernels.host import HostLayout, Ints
 from kernels.layout import Layout
 from kernels.pick import Picks, Sampling
-
-# Rows of logits held at once. The reference sampler keeps several int64 copies of them.
-HEAD_ROWS = {True: 2048, False: 128}
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Runner:
     ) -> None:
         self._decoder, self.lanes, self._attention = decoder, lanes, attention
         self.denoiser = Denoiser(decoder.spec, lanes)
-        self._head_rows = HEAD_ROWS[tuned]
+        self._head_rows = TUNED_HEAD_ROWS if tuned else PLAIN_HEAD_ROWS
         device, kernels = decoder.device, decoder.kernels
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         # Two pairs: one pass is timed after the next has been launched.

@@ -16,14 +16,15 @@ from inference.rehearsal import rehearse
 from inference.results import LoadProgress
 from inference.routes import PROMPT_TOKENS, choose_attention
 from inference.runner import Runner
+from inference.sizing import (
+    CPU_POOL_SHARE,
+    CPU_POOL_TOKENS,
+    LEAST_PAGE_SIZE,
+    MAX_RUNNING_REQUESTS,
+    PLAIN_PASS_TOKENS,
+    TUNED_PASS_TOKENS,
+)
 from kernels.linear import FP8
-
-LEAST_PAGE_SIZE = 32
-# The plain kernels take seconds over a longer pass on a CPU, and gigabytes for its attention.
-TUNED_PASS_TOKENS, PLAIN_PASS_TOKENS = 8192, 2048
-MAX_RUNNING_REQUESTS = {"cuda": 256, "cpu": 32}
-CPU_POOL_TOKENS = 65536
-CPU_POOL_SHARE = 0.25  # of the free memory, at most
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,9 @@
 import pytest
-import torch
 
 from appliance import fit
 from appliance.catalogue import CATALOGUE
 from appliance.models import CachePolicy, EngineState, Job, ModelConfig, Worker
-from inference import loading
+from inference import sizing
 from inference.models.describe import choose_family
 from inference.models.families import FAMILIES
 from inference.models.files import JsonFile
@@ -98,7 +97,7 @@ def test_the_estimate_has_the_sizes_that_the_engine_then_takes(api, add_model):
     assert (estimate.verdict, estimate.pool_tokens) == ("fits", engine.pool_tokens)
     pool = engine.stats["cache"]["device"]["capacity_bytes"]
     assert estimate.pool_tokens * estimate.token_bytes == pool
-    assert estimate.weights == loading.weight_bytes(spec, torch.float32.itemsize, fp8=False)
+    assert estimate.weights == sizing.weight_bytes(spec, 4, fp8=False)
 
 
 @pytest.fixture

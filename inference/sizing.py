@@ -1,0 +1,29 @@
+"""The engine's default sizes, and its sums of memory. No torch: the console estimates with them."""
+
+import math
+
+from inference.models.layout import tensor_shapes
+from inference.models.spec import ModelSpec
+
+LEAST_PAGE_SIZE = 32
+MAX_RUNNING_REQUESTS = {"cuda": 256, "cpu": 32}
+# The plain kernels take seconds over a longer pass on a CPU, and gigabytes for its attention.
+TUNED_PASS_TOKENS, PLAIN_PASS_TOKENS = 8192, 2048
+# Rows of logits held at once. The plain sampler keeps several int64 copies of them.
+TUNED_HEAD_ROWS, PLAIN_HEAD_ROWS = 2048, 128
+CPU_POOL_TOKENS = 65536
+CPU_POOL_SHARE = 0.25  # of the free memory, at most
+
+
+def weight_bytes(spec: ModelSpec, itemsize: int, fp8: bool) -> int:
+    return sum(
+        math.prod(shape) * (1 if fp8 and ".mlp." in name and "_proj" in name else itemsize)
+        for name, shape in tensor_shapes(spec).items()
+    )
+
+
+def gpu_budget(total: int, free: int, fraction: float, held: int = 0) -> int:
+    """What an engine that already holds `held` bytes may still take."""
+    # Half of what the fraction leaves stays free even when others use the GPU too.
+    margin = min((1 - fraction) * total / 2, 2 << 30)
+    return max(0, int(min(fraction * total - held, free - margin)))
