@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 # Every visit to the database takes the interpreter from the engines. So a worker rests between
 # visits, for longer the more jobs it holds, and each visit then does more.
 REST_SECONDS_PER_JOB = 0.0004
-MAX_REST_SECONDS = 0.05
+MAX_REST_SECONDS = 0.1
 RECONNECT_SECONDS = 0.5
 CLOSE_SECONDS = 30  # for engines to finish their cache writes
 ABANDON_SECONDS = 1  # for a load to notice that it is no longer wanted
