@@ -40,6 +40,8 @@ def submit(engine, *args, submit=Engine.submit, **options):
         print("reached the engine at", time.time(), flush=True)
     return submit(engine, *args, **options)
 def step(engine, step=Engine.step):
+    if not counts[0]:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # this thread alone
     counts[:] = engine._counts["passes"], engine._counts["filled_tokens"]
     return step(engine)
 Engine.submit, Engine.step = submit, step
@@ -125,6 +127,9 @@ def measure(stack, options):
     torch.set_num_threads(1)
     with Engine(ModelConfig.objects.get(name="tiny").engine_config("cpu")) as engine:
         gc.freeze()  # as a worker does
+        # The cores of a virtual machine differ in speed, so both engines run on the first.
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {min(cores)})
         alone, queued = Alone(engine), Queued(worker, counts, Feed[options.feed.upper()])
         _, *pairs = [(alone.turn(), queued.turn()) for _ in range(1 + options.pairs)]
     assert not Job.objects.filter(attempt__gt=1).exists()
@@ -140,7 +145,7 @@ def measure(stack, options):
         return {"alone": direct, "queued": through, "share": through / direct, "error": error}
 
     return {
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": len(cores),
         "load_average": os.getloadavg()[0],
         "in_flight": IN_FLIGHT,
         "feed": options.feed,
