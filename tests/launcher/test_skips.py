@@ -22,6 +22,7 @@ def test_in_ci_only_gpu_tests_may_skip(tmp_path, ci, summary):
     (tmp_path / "test_some.py").write_text(TESTS)
     (tmp_path / "test_module.py").write_text("import pytest; pytest.importorskip('no_such_module')")
     options = ["-q", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+    options += ["-p", "xdist.plugin", "-n", "0"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-c", ROOT / "pyproject.toml", *options, tmp_path],
         env=environment(CI=ci, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"),
