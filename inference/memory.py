@@ -1,5 +1,6 @@
 """How much memory there is to give, and how much is in use."""
 
+import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from inference.results import Memory
 from inference.sizing import gpu_budget
 
 MB = 1 << 20
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
 
 def gib(size: float) -> str:
@@ -24,6 +26,14 @@ def available_bytes(device: torch.device, fraction: float, held: int = 0) -> int
         torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return gpu_budget(total, free, fraction, held)
+
+
+def keep_freed_memory() -> None:
+    """Else glibc returns a CPU pass's tensors to the kernel, and the next faults them in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_TRIM_THRESHOLD, 512 * MB)
+        mallopt(M_TOP_PAD, 64 * MB)
+        mallopt(M_MMAP_THRESHOLD, 32 * MB)
 
 
 class MemoryProbe:

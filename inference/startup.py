@@ -11,7 +11,7 @@ from inference.errors import CapacityError, InvalidInput
 from inference.graphs import graph_sizes
 from inference.lanes import Lanes
 from inference.loading import Model, Progress
-from inference.memory import available_bytes, gib
+from inference.memory import available_bytes, gib, keep_freed_memory
 from inference.rehearsal import rehearse
 from inference.results import LoadProgress
 from inference.routes import PROMPT_TOKENS, choose_attention
@@ -49,6 +49,8 @@ def start(config: EngineConfig, model: Model, progress: Progress | None) -> Setu
     kv_dtype = FP8 if config.kv_dtype == "fp8" else decoder.dtype
     page = torch.empty(1, *page_shape, dtype=kv_dtype, device=device)
 
+    if device.type == "cpu":
+        keep_freed_memory()
     lanes = Lanes(running, spec, page_size)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         attention = choose_attention(config.attention, model, page[:, 0])
