@@ -17,11 +17,6 @@ logger = logging.getLogger(__name__)
 CHECKED_LINES = 100
 
 
-def upcoming() -> QuerySet[Schedule]:
-    """The soonest first."""
-    return Schedule.objects.exclude(next_run_at=None).order_by("next_run_at")
-
-
 def next_runs(schedule: Schedule, count: int = 5) -> list[datetime]:
     if (first := schedule.next_run_at) is None:
         return []

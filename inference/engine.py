@@ -16,8 +16,9 @@ from inference.checks import check_int, check_number
 from inference.config import Decoding, EngineConfig
 from inference.errors import InvalidInput
 from inference.lanes import Flags
-from inference.loading import Model, Progress, load_model
+from inference.loading import Model, load_model
 from inference.memory import MemoryProbe
+from inference.models.location import Progress
 from inference.prompts import Limits, prepare
 from inference.request import Request
 from inference.results import EngineStats, FinishReason, Memory, Phase, Result, Update

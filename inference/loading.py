@@ -1,6 +1,5 @@
 """From settings to a network on its device."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,12 +9,10 @@ from inference.errors import CapacityError, InvalidInput
 from inference.memory import available_bytes, gib
 from inference.models.checkpoint import Checkpoint, open_checkpoint
 from inference.models.decoder import Decoder
+from inference.models.location import Progress
 from inference.models.weights import TensorSource, WeightReader
-from inference.results import LoadProgress
 from inference.sizing import weight_bytes
 from kernels.suite import reference_kernels, tuned_kernels
-
-Progress = Callable[[LoadProgress], None]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from inference.config import EngineConfig
 from inference.errors import CapacityError, InvalidInput
 from inference.graphs import graph_sizes
 from inference.lanes import Lanes
-from inference.loading import Model, Progress
+from inference.loading import Model
 from inference.memory import available_bytes, gib, keep_freed_memory
+from inference.models.location import Progress
 from inference.rehearsal import rehearse
 from inference.results import LoadProgress
 from inference.routes import PROMPT_TOKENS, choose_attention
