@@ -22,13 +22,21 @@ REMEMBER_SECONDS = 900
 
 def route(job: Job, engines: Sequence[EngineState]) -> EngineState:
     """The engine to wake for an unsaved job. Gives it the head start if the prompt is cacheable."""
+    able = _not_too_busy(engines)
     if settings.HEAD_START_SECONDS and len(engines) > 1 and (marks := _marks(job)):
         with suppress(RedisError):
-            engine = _best_holder(marks, engines) or _least_busy(engines)
+            engine = _best_holder(marks, able) or _least_busy(able)
             _remember(marks, engine)
             job.preferred_worker = engine.worker.name
             return engine
-    return _least_busy(engines)
+    return _least_busy(able)
+
+
+def _not_too_busy(engines: Sequence[EngineState]) -> list[EngineState]:
+    lightest = min(map(_load, engines))
+    # A job would have to wait on a full engine, so that is too busy while another has room.
+    limit = lightest + MUCH_BUSIER if lightest >= 1 else min(lightest + MUCH_BUSIER, 1)
+    return [engine for engine in engines if _load(engine) < limit]
 
 
 def _marks(job: Job) -> list[str]:
@@ -44,16 +52,13 @@ def _marks(job: Job) -> list[str]:
 
 
 def _best_holder(marks: list[str], engines: Sequence[EngineState]) -> EngineState | None:
-    lightest = min(map(_load, engines))
-    # A job would have to wait on a full engine, so that is too busy while another has room.
-    limit = lightest + MUCH_BUSIER if lightest >= 1 else min(lightest + MUCH_BUSIER, 1)
     # An engine's id changes when it is loaded again, and so its empty cache inherits nothing.
-    fit = {b"%d" % engine.pk: engine for engine in engines if _load(engine) < limit}
+    by_id = {b"%d" % engine.pk: engine for engine in engines}
     lookups = broker().pipeline(transaction=False)
     for mark in marks:
         lookups.smembers(mark)
     for holders in lookups.execute():
-        if found := [fit[pk] for pk in holders if pk in fit]:
+        if found := [by_id[pk] for pk in holders if pk in by_id]:
             return _least_busy(found)
     return None
 

@@ -41,6 +41,11 @@ def test_a_full_holder_gives_way_only_to_a_worker_with_room(send):
     assert send(SYSTEM, a=10, b=9) == "b"
 
 
+def test_a_new_prefix_never_goes_to_a_worker_that_is_full_or_much_busier(send):
+    assert {send(SYSTEM, f"full {salt}", a=10, b=9) for salt in range(40)} == {"b"}
+    assert {send(SYSTEM, f"busy {salt}", a=5, b=0) for salt in range(40)} == {"b"}
+
+
 def test_the_longest_shared_prefix_decides(send):
     one, other = SYSTEM + [1] * 100, SYSTEM + [2] * 100
     assert (send(one, a=0, b=10), send(other, a=10, b=0)) == ("a", "b")
