@@ -22,7 +22,7 @@ from inference.config import (
 )
 from inference.errors import InvalidInput
 from inference.perf_dump import perf_dump, write_perf_dump
-from inference.results import LoadProgress, Result
+from inference.results import LOAD_STAGES, LoadProgress, Result
 from inference.tokenizer import Tokenizer
 
 # A flag is a field of Decoding, EngineConfig or CacheConfig, which check its value.
@@ -71,7 +71,6 @@ FLAGS: dict[str, list[tuple[str, type | tuple[str, ...], str]]] = {
     ],
 }
 REPEATED = ("stop", "stop_ids")
-STAGES = {"download": "Downloading", "weights": "Loading weights", "warm_up": "Warming up"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -182,7 +181,7 @@ class _ProgressPrinter:
 
     def __call__(self, progress: LoadProgress) -> None:
         percent = 100 * progress.done // max(progress.total, 1)
-        label = STAGES.get(progress.stage, progress.stage)
+        label = LOAD_STAGES[progress.stage]
         if progress.stage == "download":
             label += f" {progress.total / 1e6:,.0f} MB"
         if not sys.stderr.isatty():

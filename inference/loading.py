@@ -10,7 +10,8 @@ from inference.memory import available_bytes, gib
 from inference.models.checkpoint import Checkpoint, open_checkpoint
 from inference.models.decoder import Decoder
 from inference.models.location import Progress
-from inference.models.weights import TensorSource, WeightReader
+from inference.models.sources import TensorSource
+from inference.models.weights import WeightReader
 from inference.sizing import weight_bytes
 from kernels.suite import reference_kernels, tuned_kernels
 

@@ -1,6 +1,7 @@
 """How much memory there is to give, and how much is in use."""
 
 import ctypes
+import gc
 from collections.abc import Callable
 from pathlib import Path
 
@@ -34,6 +35,13 @@ def keep_freed_memory() -> None:
         mallopt(M_TRIM_THRESHOLD, 512 * MB)
         mallopt(M_TOP_PAD, 64 * MB)
         mallopt(M_MMAP_THRESHOLD, 32 * MB)
+
+
+def collect_and_freeze() -> None:
+    """For after a load: a later full collection over torch's objects would stall a pass."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 class MemoryProbe:

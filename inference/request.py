@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inference.cache.config import TIERS
-from inference.cache.prefix import Lease
+from inference.cache.lease import Lease
 from inference.config import Decoding
 from inference.results import FinishReason, Memory, Phase, Result
 from inference.text import TextStream

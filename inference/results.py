@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+LOAD_STAGES = {"download": "Downloading", "weights": "Loading weights", "warm_up": "Warming up"}
+
 
 class Phase(StrEnum):
     WAITING = "waiting"  # not admitted yet, or preempted
@@ -77,6 +79,6 @@ class EngineStats:
 
 @dataclass(frozen=True, slots=True)
 class LoadProgress:
-    stage: str  # download, weights, warm_up
+    stage: str  # a key of LOAD_STAGES
     done: int
     total: int

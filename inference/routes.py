@@ -22,7 +22,10 @@ FLASHINFER_ROWS = 128  # query rows of one block that fill FlashInfer's widest t
 class AttentionRoutes:
     denoising: Attention
     prompts: Attention
-    in_graphs: GraphAttention | None
+
+    @property
+    def in_graphs(self) -> GraphAttention | None:
+        return self.denoising if isinstance(self.denoising, GraphAttention) else None
 
     def is_prompt(self, batch: Batch) -> bool:
         return batch.prompt_tokens >= PROMPT_TOKENS
@@ -37,13 +40,13 @@ def choose_attention(name: str, model: Model, kv: Tensor) -> AttentionRoutes:
         if name != "auto":
             raise InvalidInput("attention", f"{name} needs the tuned kernels, on a GPU")
         reference = ReferenceAttention(page_size=kv.shape[3])
-        return AttentionRoutes(reference, reference, None)
+        return AttentionRoutes(reference, reference)
 
     from kernels.attention_triton import TritonAttention
 
     if name == "flashinfer":
         flashinfer = _open_flashinfer(model, kv)
-        return AttentionRoutes(flashinfer, flashinfer, flashinfer)
+        return AttentionRoutes(flashinfer, flashinfer)
     spec, narrow = model.decoder.spec, TritonAttention(wide=False)
     prompts: Attention = TritonAttention(wide=True)
     fills_a_tile = spec.block_size * spec.heads // spec.kv_heads >= FLASHINFER_ROWS
@@ -52,7 +55,7 @@ def choose_attention(name: str, model: Model, kv: Tensor) -> AttentionRoutes:
             prompts = _open_flashinfer(model, kv)
         except InvalidInput as obstacle:
             logger.warning("Long prompts use the Triton attention: %s", obstacle.reason)
-    return AttentionRoutes(narrow, prompts, narrow)
+    return AttentionRoutes(narrow, prompts)
 
 
 def _open_flashinfer(model: Model, kv: Tensor) -> GraphAttention:

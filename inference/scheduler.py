@@ -10,7 +10,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from inference.cache.prefix import Acquired, Lease, PrefixCache
+from inference.cache.lease import Acquired, Lease
+from inference.cache.prefix import PrefixCache
 from inference.lanes import Candidates, Lanes
 from inference.models.spec import ModelSpec
 from inference.request import Request

@@ -1,7 +1,7 @@
 """Block-causal attention over paged KV, in plain torch, and the shape of its faster forms."""
 
 from itertools import pairwise
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ class Replayable(Protocol):
     def __call__(self, q: Tensor, kv: Tensor) -> Tensor: ...
 
 
+@runtime_checkable
 class GraphAttention(Attention, Protocol):
     def replayable(self, layout: Layout) -> Replayable: ...
 

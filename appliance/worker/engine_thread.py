@@ -1,6 +1,5 @@
 """The thread that makes every call to one engine. It does no database or Redis I/O."""
 
-import gc
 import logging
 import threading
 import time
@@ -26,6 +25,7 @@ from appliance.worker.gate import DeviceGate
 from inference.config import CacheConfig
 from inference.engine import Engine
 from inference.errors import CapacityError, CheckpointError, InvalidInput
+from inference.memory import collect_and_freeze
 from inference.models.checkpoint import open_checkpoint
 from inference.results import EngineStats, LoadProgress, Result, Update
 
@@ -114,7 +114,7 @@ class EngineThread:
         # The next load sizes its pool from free memory, so ours must be back first.
         if not (self.loaded and self.error):
             with self._gate.work():
-                _collect_garbage()
+                collect_and_freeze()
                 torch.cuda.empty_cache()
         self.unloaded = True
         doorbell.ring_for_refresh()
@@ -134,7 +134,7 @@ class EngineThread:
         open_checkpoint(config, progress=self._report)
         with self._gate.load():
             engine = Engine(config, progress=self._report)
-            _collect_garbage()
+            collect_and_freeze()
             return engine
 
     def _report(self, progress: LoadProgress) -> None:
@@ -220,13 +220,6 @@ class EngineThread:
             self._feeds[request.id] = claim.attempt
         if claim.feed == Feed.DRAFTS:
             self._drafts[request.id] = claim.attempt
-
-
-def _collect_garbage() -> None:
-    """Then freezes what lives: a later full collection over torch's objects would stall a pass."""
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
 
 
 def _request_id(attempt: Attempt) -> str:

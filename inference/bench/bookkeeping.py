@@ -1,18 +1,19 @@
 """Whether the cache's own work grows with what it holds. Needs no model and no GPU."""
 
-import json
 import random
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from inference.bench.workloads import Figures
 from inference.cache.config import EVICTION_POLICIES, CacheConfig
+from inference.cache.lease import Acquired
 from inference.cache.pool import Copy
-from inference.cache.prefix import Acquired, PrefixCache
+from inference.cache.prefix import PrefixCache
 from inference.cache.storage.folder import FolderStore
 from inference.cache.storage.record import namespace_id, record_name
 
@@ -36,20 +37,14 @@ class NoCopies:
         pass
 
 
-def measure_bookkeeping(
-    sizes: Sequence[int] = (10_000, 100_000),
-    policies: Sequence[str] = EVICTION_POLICIES,
-    passes: int = 1000,
-) -> dict[str, Any]:
-    """Microseconds of this thread's CPU per pass, by pages in each full tier and by policy."""
-    return {str(pages): _churn(pages, policies, passes) for pages in sizes}
+def measure_bookkeeping(sizes: Sequence[int], passes: int) -> list[Figures]:
+    """This thread's CPU time for a pass, by the pages in each full tier and by policy."""
+    return [row for pages in sizes for row in _churn(pages, passes)]
 
 
-def measure_folder_lookups(
-    sizes: Sequence[int] = (1000, 100_000), lookups: int = 5000, folder: Path | None = None
-) -> dict[str, Any]:
-    """Median microseconds to find a page, to miss one and to write one, by pages stored."""
-    draw, figures = random.Random(0), {}
+def measure_folder(sizes: Sequence[int], lookups: int, folder: Path | None) -> list[Figures]:
+    """Median times to write a page, to find one and to miss one, by the pages stored."""
+    draw, rows = random.Random(0), []
     names: list[str] = []
 
     def new_names(wanted: int) -> list[str]:
@@ -60,15 +55,17 @@ def measure_folder_lookups(
         for pages in sizes:
             added = new_names(pages - len(names))
             names += added
-            figures[str(pages)] = {
+            row = {
+                "pages": pages,
                 "write_us": _median_us(lambda name: store.write(name, memoryview(b"x")), added),
                 "hit_us": _median_us(store.contains, draw.choices(names, k=lookups)),
                 "miss_us": _median_us(store.contains, new_names(lookups)),
             }
-    return figures
+            rows.append(row)
+    return rows
 
 
-def _churn(pages: int, policies: Sequence[str], passes: int) -> dict[str, Any]:
+def _churn(pages: int, passes: int) -> Iterator[Figures]:
     cache = PrefixCache(
         CacheConfig(), page_size=PAGE_SIZE, device_slots=pages, host_slots=pages, copier=NoCopies()
     )
@@ -85,8 +82,7 @@ def _churn(pages: int, policies: Sequence[str], passes: int) -> dict[str, Any]:
     while cache.device.free:
         serve(newest := next(fresh))
         cache.poll()
-    figures: dict[str, Any] = {}
-    for policy in policies:
+    for policy in EVICTION_POLICIES:
         cache.set_policies(eviction_policy=policy)
         evicted, times = cache.device.pages["evicted"], []
         for _ in range(passes):
@@ -96,14 +92,15 @@ def _churn(pages: int, policies: Sequence[str], passes: int) -> dict[str, Any]:
                 serve(newest - draw.randrange(min(RECENT_CHAINS, newest)))
             cache.poll()
             times.append((time.thread_time() - start) * 1e6)
-        figures[policy] = {
+        yield {
+            "pages": pages,
+            "policy": policy,
             "median_us": round(median(times)),
             "mean_us": round(fmean(times)),
             "max_us": round(max(times)),
             "evicted_pages": round((cache.device.pages["evicted"] - evicted) / passes, 1),
+            "idle_us": _median_us(cache.poll, [0] * passes),
         }
-    figures["idle_us"] = _median_us(cache.poll, [0] * passes)
-    return figures
 
 
 def _median_us(call: Callable[[T], object], arguments: Sequence[T]) -> float:
@@ -113,9 +110,3 @@ def _median_us(call: Callable[[T], object], arguments: Sequence[T]) -> float:
         call(argument)
         times.append(time.perf_counter() - start)
     return round(median(times) * 1e6, 1)
-
-
-if __name__ == "__main__":
-    print(
-        json.dumps({"passes": measure_bookkeeping(), "folder": measure_folder_lookups()}, indent=2)
-    )

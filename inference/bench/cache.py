@@ -3,24 +3,22 @@
 import ctypes
 import mmap
 import os
-import random
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 
+from inference.bench.workloads import GREEDY, Figures, random_prompts
 from inference.cache.config import TIERS, CacheConfig
-from inference.cache.prefix import Acquired
+from inference.cache.lease import Acquired
 from inference.config import Decoding
 from inference.engine import Engine
 from inference.results import Result
 
-Figures = dict[str, Any]
 Prompt = list[int]
 
 
@@ -107,7 +105,7 @@ def first_block(
     uncache: bool = False,
 ) -> Figures:
     """The time to the first block of a document that was asked for before and then flushed."""
-    [prompt] = _prompts(engine, "first block", 1, sizes.document_tokens)
+    [prompt] = random_prompts(engine, 1, sizes.document_tokens, 1 * 10**7)
     decoding = _decoding(engine.limits.block_size)
     engine.generate([prompt], decoding)
     times, figures = [], {}
@@ -124,7 +122,7 @@ def first_block(
 
 def restore(engine: Engine, sizes: Sizes) -> Figures:
     """A document from host to device: finding it, taking slots and copying, but no pass."""
-    [prompt] = _prompts(engine, "restore", 1, sizes.document_tokens)
+    [prompt] = random_prompts(engine, 1, sizes.document_tokens, 2 * 10**7)
     engine.generate([prompt], _decoding(engine.limits.block_size))
     cache, landed, ready = engine.cache, [], []
     for _ in range(sizes.repeats):
@@ -151,8 +149,8 @@ def restore(engine: Engine, sizes: Sizes) -> Figures:
 def documents(engine: Engine, sizes: Sizes) -> Figures:
     """Asks a new question of each document, in the same order every round."""
     _empty(engine)
-    texts = _prompts(engine, "documents", sizes.documents, sizes.document_tokens)
-    questions = _prompts(engine, "questions", sizes.rounds * len(texts), sizes.question_tokens)
+    texts = random_prompts(engine, sizes.documents, sizes.document_tokens, 3 * 10**7)
+    questions = random_prompts(engine, sizes.rounds * len(texts), sizes.question_tokens, 4 * 10**7)
     prompts = [texts[n % len(texts)] + question for n, question in enumerate(questions)]
     decoding = _decoding(sizes.answer_tokens)
     first, _ = _run(engine, prompts[: len(texts)], decoding, sizes.concurrency)
@@ -162,9 +160,9 @@ def documents(engine: Engine, sizes: Sizes) -> Figures:
 
 def chats(engine: Engine, sizes: Sizes) -> Figures:
     """Requests with nothing in common. The first of two runs only warms up."""
-    for answer_tokens in (engine.limits.block_size, sizes.chat_answer_tokens):
+    for run, answer_tokens in enumerate((engine.limits.block_size, sizes.chat_answer_tokens)):
         _empty(engine)
-        prompts = _prompts(engine, f"chats {answer_tokens}", sizes.chats, sizes.chat_prompt_tokens)
+        prompts = random_prompts(engine, sizes.chats, sizes.chat_prompt_tokens, (5 + run) * 10**7)
         before = engine.cache.stats()
         seconds, results = _run(engine, prompts, _decoding(answer_tokens), len(prompts))
     after = engine.cache.stats()
@@ -206,13 +204,7 @@ def _empty(engine: Engine) -> None:
 
 
 def _decoding(tokens: int) -> Decoding:
-    return Decoding(max_new_tokens=tokens, temperature=0, threshold=0.95, ignore_eos=True)
-
-
-def _prompts(engine: Engine, seed: str, count: int, length: int) -> list[Prompt]:
-    draw, vocabulary = random.Random(seed), engine.limits.vocab_size
-    ids = range(1000, 150_000) if vocabulary >= 150_000 else range(vocabulary)
-    return [draw.choices(ids, k=length) for _ in range(count)]
+    return replace(GREEDY, max_new_tokens=tokens)
 
 
 def _page_cache_share(folder: Path, uncache: bool) -> float:

@@ -22,9 +22,10 @@ WORKLOADS = {
     "full_load": "as many requests as may run, and a prompt of the whole context",
     "profile": "where a pass's time goes, by kernel (GPU only)",
     "scheduling": "the host's time per pass at 256 requests, on the CPU",
+    "bookkeeping": "whether the cache's own work grows with what it holds, on the CPU",
     "accuracy": "what FP8 changes in the starter's predictions",
 }
-MODEL_FREE = {"scheduling", "accuracy"}
+MODEL_FREE = {"scheduling", "bookkeeping", "accuracy"}
 GPU_MODELS = ["LLaDA2.0-mini", "SDAR-8B-Chat"]
 Rows = list[dict[str, Any]]
 
@@ -54,7 +55,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-dtype", choices=QUANTIZATIONS, default="auto")
     add("--attention", choices=ATTENTIONS, default="auto")
     add("--checkpoint-dir", type=Path, help="write random weights here, and load them from there")
-    add("--storage-dir", type=Path, help="a folder on the disk that the cache workload should use")
+    add(
+        "--storage-dir",
+        type=Path,
+        help="a folder on the disk that the cache's workloads should use",
+    )
     add("--json", type=Path, help="write the JSON to this file instead of after the tables")
 
 
@@ -81,6 +86,7 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, str, Rows]]:
 
     from inference.bench import suite
     from inference.bench.accuracy import measure_accuracy
+    from inference.bench.bookkeeping import measure_bookkeeping, measure_folder
     from inference.bench.limit import measure_ceilings
     from inference.bench.scheduling import measure_scheduling
     from inference.loading import choose_device
@@ -117,6 +123,10 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, str, Rows]]:
             del model  # before the next is loaded
     if "scheduling" in args.workloads:
         yield "tiny", "scheduling", [measure_scheduling(256, size) for size in (32, 4)]
+    if "bookkeeping" in args.workloads:
+        pages, repeats = ((100, 1000), 10) if args.small else ((10_000, 100_000), 1000)
+        yield "cache", "bookkeeping", measure_bookkeeping(pages, repeats)
+        yield "cache", "folder", measure_folder(pages, repeats, args.storage_dir)
     if "accuracy" in args.workloads:
         yield "starter", "accuracy", measure_accuracy(base.device, 16 if small else 2000)
 

@@ -18,7 +18,8 @@ from inference.bench.workloads import GREEDY, random_prompts
 from inference.config import CacheConfig, EngineConfig
 from inference.engine import Engine
 from inference.loading import Model
-from inference.models.weights import Experts, tensor_shapes
+from inference.models.layout import tensor_shapes
+from inference.models.weights import Experts
 from kernels.experts import Mixture, route
 from kernels.layout import Layout
 

@@ -1,6 +1,5 @@
 """Runs the chosen workloads on one model, loading its weights once."""
 
-import gc
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from inference.bench.workloads import Figures
 from inference.config import CacheConfig, EngineConfig
 from inference.engine import Engine
 from inference.loading import Model, load_model
+from inference.memory import collect_and_freeze
 
 Table = tuple[str, list[Figures]]
 
@@ -90,10 +90,7 @@ def _on_one_engine(engine: Engine, chosen: Collection[str], sizes: Sizes) -> Ite
 
 def _warm_engine(config: EngineConfig, model: Model) -> Engine:
     engine = Engine(config, model=model)
-    # As in a worker: a full collection over torch's objects would pause a pass for 50 ms.
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
+    collect_and_freeze()  # as a worker does
     return engine
 
 

@@ -18,8 +18,8 @@ from torch import Tensor
 from inference.config import EngineConfig
 from inference.loading import Model, build_model, choose_device
 from inference.models.checkpoint import Checkpoint, open_checkpoint
+from inference.models.layout import tensor_shapes
 from inference.models.spec import ModelSpec
-from inference.models.weights import tensor_shapes
 
 SHAPES = Path(__file__).parent / "shapes"
 QK_NORM_GAIN = 2.5

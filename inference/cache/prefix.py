@@ -25,8 +25,6 @@ from inference.cache.transfers import Transfer, Transfers, places
 from inference.cache.writer import Writer
 from inference.checks import choose
 
-__all__ = ["Acquired", "Lease", "PrefixCache"]
-
 FLUSH_SECONDS = 5.0
 CLOSE_SECONDS = 30.0
 NAP_SECONDS = 0.0002

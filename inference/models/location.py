@@ -11,6 +11,8 @@ from typing import Protocol
 from inference.errors import CheckpointError
 from inference.results import LoadProgress
 
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
 Progress = Callable[[LoadProgress], None]
 # Given the names of the files on offer, picks the small ones to fetch at once.
 Chooser = Callable[[Collection[str]], Sequence[str]]
@@ -53,7 +55,7 @@ def locate(
         if not os.path.lexists(path / config_file):
             raise CheckpointError(f"{where} has no {config_file}; name the folder that holds it")
         return Folder(path)
-    if isinstance(where, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", where, re.ASCII):
+    if isinstance(where, str) and HUB_ID.fullmatch(where):
         # Imported here because it takes a while, and folders do without it.
         from inference.models.hub import HubRepository
 

@@ -15,8 +15,6 @@ from inference.models.spec import Routing
 from inference.results import LoadProgress
 from kernels.linear import Weight
 
-__all__ = ["Experts", "Layer", "Mlp", "TensorSource", "WeightReader", "tensor_shapes"]
-
 COPY_THREADS = 8
 
 

@@ -6,6 +6,7 @@ import torch
 from inference.__main__ import main
 from inference.bench.limit import Ceilings, limit_tokens_per_s
 from inference.bench.synthetic import synthetic_model, write_checkpoint
+from inference.cache.config import EVICTION_POLICIES
 from inference.config import EngineConfig
 from inference.loading import load_model
 from tests.conftest import CHECKPOINTS
@@ -34,6 +35,17 @@ def test_the_benchmark_takes_a_real_checkpoint(tmp_path):
     assert main(["bench", "--device", "cpu", *flags]) == 0
     rows = json.loads(file.read_text())[folder]["modes"]
     assert [row["mode"] for row in rows] == ["greedy", "sampled", "editing"]
+
+
+def test_the_bookkeeping_workload_evicts_under_every_policy_and_leaves_no_file(tmp_path):
+    file = tmp_path / "report.json"
+    flags = ["--workloads", "bookkeeping", "--storage-dir", str(tmp_path), "--json", str(file)]
+    assert main(["bench", "--device", "cpu", "--small", *flags]) == 0
+    report = json.loads(file.read_text())["cache"]
+    evicting = {row["policy"] for row in report["bookkeeping"] if row["evicted_pages"]}
+    assert evicting == set(EVICTION_POLICIES)
+    assert [row["pages"] for row in report["folder"]] == [100, 1000]
+    assert list(tmp_path.iterdir()) == [file]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import torch
 
 from inference.cache.build import open_cache
 from inference.cache.config import WRITE_POLICIES, CacheConfig
+from inference.cache.lease import Acquired
 from inference.cache.pool import Pools, runs
-from inference.cache.prefix import Acquired
 from inference.cache.ram import available_bytes
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -8,7 +8,7 @@ import pytest
 from inference.cache.claims import CLAIM_SECONDS
 from inference.cache.config import EVICTION_POLICIES, WRITE_POLICIES
 from inference.cache.keys import event_id
-from inference.cache.prefix import Acquired, Lease
+from inference.cache.lease import Acquired, Lease
 from inference.cache.writer import MAX_BACKLOG, PATIENCE
 from inference.errors import InvalidInput
 from tests.inference.cache.simulated import PAGE, World, pages

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from inference.bench.bookkeeping import measure_bookkeeping, measure_folder_lookups
 from inference.bench.cache import SMALL, measure_tiers
 from inference.cache.config import EVICTION_POLICIES, GAUGES, TIERS, WRITE_POLICIES
 from inference.cache.pool import Copy, Pools
@@ -197,6 +196,4 @@ def test_the_benchmark_times_the_tier_that_it_says(tmp_path):
     assert figures["host"]["first_block"]["cached_tokens"] == hits(host=pages)
     assert figures["host"]["documents"]["cached_tokens"] == hits(host=12 * pages)
     assert figures["folder"]["first_block_uncached"]["cached_tokens"] == hits(storage=pages)
-    assert measure_bookkeeping([100], passes=5)["100"]["lru"]["evicted_pages"] > 0
-    assert measure_folder_lookups([10], 10, tmp_path)["10"]["hit_us"] > 0
     assert not list(tmp_path.iterdir())

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from inference.errors import CheckpointError
-from inference.models.weights import WeightReader, tensor_shapes
+from inference.models.layout import tensor_shapes
+from inference.models.weights import WeightReader
 from tests.inference.models.folders import CHECKPOINTS, FAMILIES, opened, published_tensors
 
 Q = "model.layers.0.self_attn.q_proj"
