@@ -20,9 +20,9 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 from psycopg.sql import SQL, Composed, Identifier
 
-from appliance.launcher.database import follow_data
 from appliance.launcher.install import version
 from appliance.models import EngineState, Worker
+from appliance.relocation import follow_data
 
 FORMAT, VERSION = "maskfall-backup", 1
 MANIFEST = "manifest.json"

@@ -8,6 +8,7 @@ from appliance.errors import Conflict
 from appliance.models import CachePolicy, EngineState, ModelConfig, PolicyRevision
 from inference.cache.config import TIERS
 from inference.checks import choose
+from inference.errors import InvalidInput
 
 
 @transaction.atomic
@@ -26,6 +27,12 @@ def delete_model(model: ModelConfig) -> None:
     """Its running jobs finish, the next sweep fails its queued ones, and its history stays."""
     model.delete()
     dispatch.refresh()
+
+
+def find_policy(name: str) -> CachePolicy:
+    if (policy := CachePolicy.objects.filter(name=name).first()) is None:
+        raise InvalidInput("policy", f"there is no cache policy named {name!r}")
+    return policy
 
 
 @transaction.atomic

@@ -1,11 +1,29 @@
-"""What each role checks before it starts."""
+"""Whether the database can be used. Each role checks before it starts."""
 
 import os
+from typing import Any
 
 import psycopg
 from django.core.management.base import CommandError
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
+
+from appliance import environment
+from appliance.storage_urls import scrub
+
+
+def connect(url: str) -> psycopg.Connection[Any]:
+    """Outside the pool, which would report only that it timed out."""
+    name = environment.database(url)["NAME"]  # refuses a malformed URL without quoting it
+    try:
+        return psycopg.connect(url, dbname=name, connect_timeout=5)
+    except psycopg.Error as error:
+        raise psycopg.OperationalError(scrub(str(error), url).strip()) from None
+
+
+def count_pending_migrations() -> int:
+    executor = MigrationExecutor(connection)
+    return len(executor.migration_plan(executor.loader.graph.leaf_nodes()))
 
 
 def require_database() -> None:
@@ -14,10 +32,8 @@ def require_database() -> None:
             "Set DATABASE_URL and REDIS_URL, or use `up`, which starts both servers."
         )
     try:
-        # Outside the pool, which would report only that it timed out.
-        psycopg.connect(url, connect_timeout=5).close()
+        connect(url).close()
     except psycopg.OperationalError as error:
         raise CommandError(f"Cannot reach the Postgres of DATABASE_URL: {error}") from None
-    executor = MigrationExecutor(connection)
-    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+    if count_pending_migrations():
         raise CommandError("The database is behind this release. Run the `migrate` command first.")

@@ -2,11 +2,7 @@
 
 import hashlib
 import json
-import logging
 import secrets
-import threading
-import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -14,25 +10,19 @@ from typing import Any
 
 from django.utils import timezone
 
+from appliance.checkpoints import checkpoint_of
 from appliance.errors import NotFound, Unavailable
 from appliance.models import ApiKey, EngineState, Job, ModelConfig
 from appliance.models.key import MAX_PRIORITY
 from appliance.options import public_names, to_decoding
 from appliance.storable import check_storable, pack_uint32
 from inference.checks import check_int, check_number
-from inference.errors import CheckpointError, InvalidInput
-from inference.models.checkpoint import Checkpoint, open_checkpoint
+from inference.errors import InvalidInput
+from inference.models.checkpoint import Checkpoint
 from inference.prompts import Limits, prepare
-
-logger = logging.getLogger(__name__)
 
 MAX_TIMEOUT_SECONDS = 30 * 24 * 3600
 CONSOLE_NAMESPACE = "console"
-REOPEN_SECONDS = 30
-
-# Model id -> (version, when it was opened, the checkpoint or None if it could not be read)
-_opened: dict[int, tuple[int, float, Checkpoint | None]] = {}
-_opening: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +74,7 @@ class Door:
             for e in engines
             if e.state == EngineState.State.READY and not e.worker.drain_requested
         ]
-        with _opening[model.pk]:
-            self.checkpoint = _open(model)
+        self.checkpoint = checkpoint_of(model)
         pools = [engine.pool_tokens for engine in current if engine.pool_tokens]
         self._pool_tokens = min(pools, default=model.policy.device_tokens)
 
@@ -160,17 +149,3 @@ def prompt_of(job_input: Mapping[str, Any], checkpoint: Checkpoint) -> str | Seq
         raise InvalidInput("messages", "this model has no tokenizer; send token ids as the prompt")
     variables = job_input.get("chat_template_kwargs", {})
     return checkpoint.tokenizer.render_chat(job_input["messages"], **variables)
-
-
-def _open(model: ModelConfig) -> Checkpoint | None:
-    """None if this machine cannot read it, as when the folder is only on the workers."""
-    version, opened_at, checkpoint = _opened.get(model.pk, (None, 0.0, None))
-    if version == model.version and (checkpoint or time.monotonic() < opened_at + REOPEN_SECONDS):
-        return checkpoint
-    try:
-        checkpoint = open_checkpoint(model.engine_config(), weights=False)
-    except (CheckpointError, InvalidInput) as error:
-        logger.warning("Workers alone will check the prompts of %s: %s", model, error)
-        checkpoint = None
-    _opened[model.pk] = (model.version, time.monotonic(), checkpoint)
-    return checkpoint

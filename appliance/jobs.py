@@ -55,7 +55,7 @@ class Claim:
 
 def enqueue_jobs(door: Door, jobs: Sequence[Job]) -> None:
     """Saves, all or none, jobs that this door has admitted, and wakes the workers for them."""
-    engines = [engine for engine in door.ready_engines if not engine.worker.drain_requested]
+    engines = door.ready_engines
     chosen = {affinity.route(job, engines) for job in jobs} if engines else set()
     Job.objects.bulk_create(jobs)
     # A message takes interpreter time from an engine, and is wasted on a queue that is moving.

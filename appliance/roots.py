@@ -1,7 +1,6 @@
 """Paths that come through the console or the API must lie under roots that the operator set."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ from django.conf import settings
 from huggingface_hub import constants as hub
 
 from inference.errors import InvalidInput
+from inference.models.location import HUB_ID
 
 if TYPE_CHECKING:
     from appliance.models import CachePolicy, ModelConfig
@@ -56,7 +56,7 @@ def _check_checkpoint(field: str, where: str) -> None:
     if not where or (field == "source" and where == "starter"):
         return
     # The engine takes owner/name for a folder if there is one in the working directory.
-    is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", where, re.ASCII)
+    is_hub_id = HUB_ID.fullmatch(where)
     if is_hub_id and not os.path.isdir(where):  # noqa: PTH112 - is_dir raises on a long name
         return
     if not _is_under(where, model_roots()):

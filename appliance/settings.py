@@ -50,7 +50,7 @@ INSTALLED_APPS = [
     "appliance",
 ]
 MIDDLEWARE = [
-    "web.errors.ErrorShapeMiddleware",
+    "web.handlers.ErrorShapeMiddleware",
     "django.middleware.security.SecurityMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",

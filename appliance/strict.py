@@ -1,13 +1,15 @@
 """Schemas that coerce nothing and ignore nothing, and their faults as `InvalidInput`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
 
 from appliance.errors import MissingParameter, UnknownParameter
 from inference.errors import InvalidInput
+
+Form = TypeVar("Form", bound=BaseModel)
 
 
 class Strict(BaseModel):
@@ -35,3 +37,11 @@ def invalid_input(problem: Mapping[str, Any], path: Sequence[str | int]) -> Inva
     if problem["type"] == "missing":
         return MissingParameter(field, "is required")
     return InvalidInput(field, problem["msg"])
+
+
+def validated(form: type[Form], given: object) -> Form:
+    try:
+        return form.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise invalid_input(problem, problem["loc"]) from None

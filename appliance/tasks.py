@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from django.conf import settings
 from django.db import close_old_connections
 from django.utils import timezone
 
 from appliance import jobs, schedules, upkeep, webhooks
 from appliance.advisor import runs
-from appliance.background import Lane
-from appliance.batches import files, lifecycle, steps
+from appliance.background import Backlog
+from appliance.batches import steps
 from appliance.celery import ADVANCE, ADVISE, DISPATCH, REFRESH, SWEEP, TICK, UPKEEP, app
 from appliance.worker.doorbell import doorbell
 
-_batches = Lane(steps.advance, threads=2)
-_webhooks = Lane(webhooks.deliver, threads=4)
-_advice = Lane(runs.work)
+_batches = Backlog(steps.advance, threads=2)
+_webhooks = Backlog(webhooks.deliver, threads=4)
+_advice = Backlog(runs.work)
+_upkeep = Backlog(upkeep.tend)
 
 
 @contextmanager
@@ -25,16 +25,6 @@ def _database() -> Iterator[None]:
         yield
     finally:
         close_old_connections()
-
-
-def _tend() -> None:
-    upkeep.tend()
-    files.purge()
-    if settings.KEEP_JOBS_DAYS is not None:
-        lifecycle.prune(settings.KEEP_JOBS_DAYS)
-
-
-_upkeep = Lane(_tend)
 
 
 @app.task(name=DISPATCH)

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
-from appliance.launcher.servers import Postgres, Redis
+from appliance.launcher.postgres import Postgres
+from appliance.launcher.redis import Redis
 
 # Read now, before a fixture points these variables at its own servers.
 USERS_DATABASE_URL = os.environ.get("DATABASE_URL")

@@ -14,7 +14,7 @@ os.environ.setdefault("DJANGO_SETTINGS_MODULE", "appliance.settings")
 django_application: Any = get_asgi_application()
 
 # These import models, which needs Django to have been set up.
-from web.gate import with_body_limits  # noqa: E402
+from web.body_limits import with_body_limits  # noqa: E402
 from web.leaving import with_exits  # noqa: E402
 
 application = ServeStaticASGI(with_body_limits(with_exits(django_application)), max_age=600)

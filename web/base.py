@@ -6,7 +6,8 @@ from ninja import NinjaAPI, Swagger
 from ninja.openapi.schema import OpenAPISchema
 
 from web.bodies import StrictParser
-from web.errors import Error, ErrorDetail, install_handlers
+from web.errors import Error, ErrorDetail
+from web.handlers import install_handlers
 
 
 class Api(NinjaAPI):

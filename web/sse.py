@@ -14,7 +14,6 @@ from web.api.job_schemas import JobOut
 from web.database import query, release_connection
 from web.errors import refusal_body
 from web.following import BULKY, Delta, Done, Draft, Follower, Status
-from web.leaving import tie_to_request
 
 KEEPALIVE = ": waiting\n\n"
 _EVENT = {
@@ -35,17 +34,11 @@ def event_stream(frames: AsyncIterator[str]) -> StreamingHttpResponse:
     return StreamingHttpResponse(frames, content_type="text/event-stream", headers=headers)
 
 
-async def job_events(
-    request: HttpRequest, job_id: int, *, cancel_on_disconnect: bool = False
-) -> StreamingHttpResponse:
+async def job_events(request: HttpRequest, job_id: int) -> StreamingHttpResponse:
     """The caller has checked who may see the job. A `Refusal` may come before the stream does."""
-
-    async def follow() -> Follower:
-        job = await query(get_object_or_404, Job.objects.defer(*BULKY), pk=job_id)
-        return Follower([job], text=True, mark=request.headers.get("Last-Event-ID"))
-
     await release_connection()
-    follower = await (tie_to_request(request, follow()) if cancel_on_disconnect else follow())
+    job = await query(get_object_or_404, Job.objects.defer(*BULKY), pk=job_id)
+    follower = Follower([job], text=True, mark=request.headers.get("Last-Event-ID"))
     await follower.require_worker()
     return event_stream(_frames(follower))
 

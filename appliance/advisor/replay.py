@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from inference.cache.config import TIERS, CacheConfig
 from inference.cache.keys import unpack_tokens
-from inference.cache.prefix import Acquired, PrefixCache
+from inference.cache.lease import Acquired
+from inference.cache.prefix import PrefixCache
 
 KEY_BYTES = 8
 KEY_TOKENS = 2

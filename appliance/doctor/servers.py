@@ -6,9 +6,8 @@ import re
 import psycopg
 import redis
 from django.conf import settings
-from django.db import connection
-from django.db.migrations.executor import MigrationExecutor
 
+from appliance import database
 from appliance.broker import broker
 from appliance.doctor.finding import Finding
 from appliance.launcher.install import PROGRAM
@@ -25,25 +24,22 @@ WHERE datname IS NOT NULL
 def check_database() -> Finding:
     if not (url := os.environ.get("DATABASE_URL")):
         return _not_running("database", "DATABASE_URL")
-    name = settings.DATABASES["default"]["NAME"]
     try:
-        # Outside the pool, which would report only that it timed out.
-        with psycopg.connect(url, dbname=name, connect_timeout=5) as probe:
+        with database.connect(url) as probe:
             major = probe.info.server_version // 10_000
             encoding = probe.info.parameter_status("server_encoding")
             [(used, limit)] = probe.execute(_CONNECTIONS)
     except psycopg.Error as error:
         fix = "Start Postgres, or correct DATABASE_URL."
-        return Finding("FAIL", "database", scrub(str(error), url), fix)
+        return Finding("FAIL", "database", str(error), fix)
     if major < OLDEST_POSTGRES:
         return Finding("FAIL", "database", f"Postgres {major}", f"Use {OLDEST_POSTGRES} or newer.")
     if encoding != "UTF8":
         fix = "Make the database with ENCODING 'UTF8'."
         return Finding("FAIL", "database", f"Its encoding is {encoding}", fix)
-    executor = MigrationExecutor(connection)
-    if pending := executor.migration_plan(executor.loader.graph.leaf_nodes()):
+    if pending := database.count_pending_migrations():
         fix = f"Run `{PROGRAM} migrate`."
-        return Finding("FAIL", "database", f"{len(pending)} migrations are not applied", fix)
+        return Finding("FAIL", "database", f"{pending} migrations are not applied", fix)
     fact = f"Postgres {major}, migrated, with {used} of {limit} connections in use"
     if used > 0.8 * limit:
         return Finding("warn", "database", fact, "Raise Postgres's max_connections.")

@@ -182,7 +182,7 @@ def _join_running_up(data: DataFolder) -> None:
 def _start_database(data: DataFolder, stack: ExitStack) -> None:
     import django
 
-    from appliance.launcher.servers import Postgres
+    from appliance.launcher.postgres import Postgres
 
     stack.enter_context(data.claim())
     server = stack.enter_context(Postgres(data.postgres, data.log("postgres")))

@@ -2,18 +2,15 @@
 
 import io
 import json
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from django.conf import settings
 from django.core.management import call_command
 from django.db import DatabaseError, connection, transaction
 from django.db.models import Q
 
-from appliance.configuration import save_model, save_policy
 from appliance.launcher.data import write_private
-from appliance.models import CachePolicy, EngineState, ModelConfig
+from appliance.models import EngineState, ModelConfig
 
 
 def prepare(first_use: Path) -> None:
@@ -26,24 +23,6 @@ def prepare(first_use: Path) -> None:
         made = json.loads(output.getvalue())
         if made.pop("first_use"):
             write_private(first_use, {"version": 1, **made})
-
-
-@transaction.atomic
-def follow_data(old: Path) -> None:
-    """Points what lay in the data folder `old` at the one in use, after a move or a restore."""
-    new = settings.DATA_DIR
-    if old == new:
-        return
-    for policy in CachePolicy.objects.all():
-        start = re.match(rf"{re.escape(old.as_uri())}(?=/kv($|[/?]))", policy.storage_url)
-        if start:
-            policy.storage_url = new.as_uri() + policy.storage_url[start.end() :]
-            save_policy(policy, author="data folder moved")
-    for model in ModelConfig.objects.all():
-        for field in ("source", "adapter"):
-            if (path := Path(getattr(model, field))).is_relative_to(old / "models"):
-                setattr(model, field, str(new / path.relative_to(old)))
-                save_model(model)
 
 
 def engines(workers: Mapping[str, int]) -> list[EngineState]:

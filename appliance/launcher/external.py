@@ -3,17 +3,16 @@
 import psycopg
 import redis
 
-from appliance import environment
+from appliance import database, environment
 from appliance.launcher.errors import LaunchError
 from appliance.storage_urls import scrub
 
 
 def check_postgres(url: str) -> None:
-    name = environment.database(url)["NAME"]  # refuses a malformed URL without quoting it
     try:
-        psycopg.connect(url, dbname=name, connect_timeout=10).close()
-    except psycopg.Error as error:
-        raise _unreachable("Postgres", "DATABASE_URL", scrub(str(error), url)) from None
+        database.connect(url).close()
+    except psycopg.OperationalError as error:
+        raise _unreachable("Postgres", "DATABASE_URL", str(error)) from None
 
 
 def check_redis(url: str) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from inference.results import LOAD_STAGES
+
 if TYPE_CHECKING:
     from appliance.models import EngineState
-
-STAGES = {"download": "downloading", "weights": "reading weights", "warm_up": "warming up"}
 
 
 class ProgressPrinter:
@@ -38,4 +38,4 @@ def _describe(engine: "EngineState") -> str:
         return engine.state
     stage, done, total = (engine.progress[key] for key in ("stage", "done", "total"))
     size = f" {total / 1e6:,.0f} MB" if stage == "download" else ""
-    return f"{STAGES.get(stage, stage)}{size}, {10 * done // max(total, 1) * 10}%"
+    return f"{LOAD_STAGES[stage].lower()}{size}, {10 * done // max(total, 1) * 10}%"

@@ -19,8 +19,10 @@ from appliance.launcher.devices import worker_devices
 from appliance.launcher.errors import LaunchError
 from appliance.launcher.external import check_postgres, check_redis
 from appliance.launcher.first_use import MODEL, FirstUse
+from appliance.launcher.postgres import Postgres
 from appliance.launcher.progress import ProgressPrinter
-from appliance.launcher.servers import Postgres, Redis, Server
+from appliance.launcher.redis import Redis
+from appliance.launcher.server import Server
 from appliance.launcher.supervisor import Role, Supervisor
 
 TICK_SECONDS = 0.25
@@ -43,11 +45,12 @@ def up(data: DataFolder, host: str, port: int) -> NoReturn:
                 os.environ[name] = str(data.path / folder)
         django.setup()
         from appliance.launcher import database
+        from appliance.relocation import follow_data
 
         stack.callback(database.disconnect)
         database.prepare(data.first_use)
         if data.home.exists():
-            database.follow_data(Path(data.home.read_text()))
+            follow_data(Path(data.home.read_text()))
         data.home.write_text(str(data.path))
         shared = ("DATABASE_URL", "REDIS_URL")
         data.announce(address.url, {name: os.environ[name] for name in shared})

@@ -11,11 +11,12 @@ from django.forms.models import model_to_dict
 
 from appliance import configuration, schedules, webhooks
 from appliance.batches import files
+from appliance.editing import assign
 from appliance.errors import Refusal
-from appliance.manifest.form import ENTRIES, InputFile, Manifest, checked, plain_fields
+from appliance.manifest.form import ENTRIES, InputFile, Manifest, plain_fields
 from appliance.models import ApiKey, CachePolicy, ModelConfig, Schedule, WebhookHost
 from appliance.storage_urls import HIDDEN, restore
-from inference.checks import choose
+from appliance.strict import validated
 from inference.errors import InvalidInput
 
 AUTHOR = "apply"
@@ -46,7 +47,7 @@ def _apply(
     for index, given in enumerate(entries):
         name = given.get("name")
         with _naming(f"{section}[{index}]" + (f" ({name})" if isinstance(name, str) else "")):
-            entry = checked(ENTRIES[section], given)
+            entry = validated(ENTRIES[section], given)
             if name in seen:
                 raise InvalidInput("name", "is that of an earlier entry")
             seen.add(name)
@@ -68,18 +69,15 @@ def _values(row: models.Model) -> dict[str, Any]:
 
 
 def _assign(row: models.Model, entry: Any) -> None:
-    for field in plain_fields(type(row)):
-        value = getattr(entry, field.name)
-        if value is None:
-            value = field.get_default()
-        elif field.choices:
-            value = choose(field.name, value, [name for name, _ in field.flatchoices])
-        elif field.name.endswith("_url"):
-            value = restore(value, getattr(row, field.name))
-            if HIDDEN in value and value != getattr(row, field.name):
+    values = {field.name: getattr(entry, field.name) for field in plain_fields(type(row))}
+    for name, given in values.items():
+        if given and name.endswith("_url"):
+            stored = getattr(row, name)
+            values[name] = url = restore(given, stored)
+            if HIDDEN in url and url != stored:
                 reason = f"has {HIDDEN} for its secret; write it in, or export --with-secrets"
-                raise InvalidInput(field.name, reason)
-        setattr(row, field.name, value)
+                raise InvalidInput(name, reason)
+    assign(row, values)
 
 
 def _policy(policy: CachePolicy, entry: Any) -> Callable[[], None]:
@@ -87,9 +85,7 @@ def _policy(policy: CachePolicy, entry: Any) -> Callable[[], None]:
 
 
 def _model(model: ModelConfig, entry: Any) -> Callable[[], None]:
-    if (policy := CachePolicy.objects.filter(name=entry.policy).first()) is None:
-        raise InvalidInput("policy", f"there is no cache policy named {entry.policy!r}")
-    model.policy = policy
+    model.policy = configuration.find_policy(entry.policy)
     return lambda: configuration.save_model(model)
 
 

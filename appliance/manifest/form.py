@@ -7,11 +7,11 @@ from collections import Counter
 from typing import Any
 
 from django.db import models
-from pydantic import ValidationError, create_model
+from pydantic import create_model
 
 from appliance.models import CachePolicy, ModelConfig, Schedule
 from appliance.storable import check_storable
-from appliance.strict import Strict, invalid_input
+from appliance.strict import Strict, validated
 from inference.errors import InvalidInput
 
 VERSION = 1
@@ -93,15 +93,7 @@ def read_manifest(content: bytes) -> Manifest:
     if isinstance(found := document.get("version"), int) and found != VERSION:
         raise InvalidInput("version", f"is {found}, and this release reads {VERSION}")
     check_storable(document)
-    return checked(Manifest, document)
-
-
-def checked(form: Any, given: dict[str, Any]) -> Any:
-    try:
-        return form.model_validate(given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise invalid_input(problem, problem["loc"]) from None
+    return validated(Manifest, document)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

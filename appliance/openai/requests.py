@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
 from appliance.decoding import DecodingOptions
 from appliance.door import Submission
 from appliance.errors import UnsupportedParameter
 from appliance.openai.messages import ChatMessage
 from appliance.openai.replies import Reply
-from appliance.strict import Strict, invalid_input, one_error
+from appliance.strict import Strict, one_error, validated
 from inference.checks import check_int
 from inference.errors import InvalidInput
 
@@ -222,8 +222,4 @@ ENDPOINTS: dict[str, type[OpenAIRequest]] = {
 
 def parse(url: str, body: object) -> OpenAIRequest:
     """For a body that came by another way than its route, such as a line of a batch."""
-    try:
-        return ENDPOINTS[url].model_validate(body)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise invalid_input(problem, problem["loc"]) from None
+    return validated(ENDPOINTS[url], body)

@@ -3,7 +3,7 @@ from datetime import timedelta
 from django.db import transaction
 from django.utils import timezone
 
-from appliance import upkeep
+from appliance import retention
 from appliance.models import Batch, Job, Usage
 
 
@@ -15,14 +15,14 @@ def aged(job, days):
 def test_old_text_is_erased_and_older_jobs_are_deleted_but_usage_stays(
     api, new_client, monkeypatch
 ):
-    monkeypatch.setattr(upkeep, "ROWS_PER_STATEMENT", 1)
+    monkeypatch.setattr(retention, "ROWS_PER_STATEMENT", 1)
     name = api.unique("retained")
     client = new_client(name=name)
     fresh, old, *ancient = (aged(client.run(), days) for days in (1, 10, 100, 101))
-    upkeep.apply_retention(None, None)
+    retention.apply_retention(None, None)
     assert client.job(ancient[0])["text"] == ancient[0]["text"]
 
-    upkeep.apply_retention(7, 90)
+    retention.apply_retention(7, 90)
     assert client.job(fresh)["text"] == fresh["text"] != ""
     row = Job.objects.get(pk=old["id"])
     assert (row.input, row.prompt_ids, row.text, row.output_ids) == ({}, None, "", None)
@@ -39,10 +39,10 @@ def test_the_jobs_of_a_batch_are_kept_until_it_has_finished(api):
         batch = Batch.objects.create(input_file_id=0, output_seconds=1, expires_at=timezone.now())
         rows = Job.objects.filter(pk=job["id"])
         rows.update(batch=batch)
-        upkeep.apply_retention(7, 90)
+        retention.apply_retention(7, 90)
         assert rows.get().text == job["text"]
         Batch.objects.filter(pk=batch.pk).update(finished_at=timezone.now())
-        upkeep.apply_retention(7, 90)
+        retention.apply_retention(7, 90)
         assert not rows.exists()
         transaction.set_rollback(True)
     rows.delete()

@@ -9,7 +9,7 @@ import os
 import statistics
 import time
 
-from appliance import jobs, series, upkeep
+from appliance import jobs, retention, series
 from appliance.models import ApiKey, Job, ModelConfig
 from appliance.outcomes import Outcome
 from appliance.sql import run_sql
@@ -81,7 +81,7 @@ def time_statements(model):
         "sweep": timed(jobs.sweep_jobs),
         "finish_32": timed(finish),
         "queue_depths": timed(series.queues),
-        "retention_with_nothing_due": timed(lambda: upkeep.apply_retention(7, 90)),
+        "retention_with_nothing_due": timed(lambda: retention.apply_retention(7, 90)),
     }
 
 

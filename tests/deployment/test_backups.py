@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
-from appliance.launcher.servers import Postgres
+from appliance.launcher.postgres import Postgres
 from tests.batches.support import Batches
 from tests.launcher.harness import manage
 from tests.services import scratch_database

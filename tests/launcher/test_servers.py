@@ -8,8 +8,9 @@ import redis
 
 from appliance.launcher import process
 from appliance.launcher.errors import LaunchError
+from appliance.launcher.postgres import Postgres
 from appliance.launcher.programs import find_postgres
-from appliance.launcher.servers import Postgres, Redis
+from appliance.launcher.redis import Redis
 from tests.services import private_postgres, private_redis, scratch_database, scratch_redis
 
 

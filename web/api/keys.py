@@ -7,9 +7,9 @@ from ninja import Router, Schema, Status
 from pydantic import AwareDatetime, Field
 
 from appliance import keys, limits
+from appliance.editing import assign
 from appliance.models import ApiKey
 from appliance.strict import Strict
-from web.api.editing import assign
 from web.auth import AnyKey, KeyedRequest
 
 router = Router()

@@ -7,11 +7,10 @@ from pydantic import Field
 
 from appliance import configuration
 from appliance.decoding import DecodingOptions, named
-from appliance.models import CachePolicy, ModelConfig
+from appliance.editing import assign
+from appliance.models import ModelConfig
 from appliance.strict import Strict
 from inference.config import ATTENTIONS, DTYPES, KERNELS, QUANTIZATIONS
-from inference.errors import InvalidInput
-from web.api.editing import assign
 from web.api.workers import EngineOut
 from web.auth import KeyedRequest
 
@@ -81,10 +80,7 @@ def _save(model: ModelConfig, body: ModelChanges) -> ModelConfig:
     if body.decoding:
         changes["decoding"] = body.decoding.model_dump(exclude_none=True)
     if "policy" in changes or model.pk is None:
-        name = changes.pop("policy", None) or "default"
-        if (policy := CachePolicy.objects.filter(name=name).first()) is None:
-            raise InvalidInput("policy", f"there is no cache policy named {name!r}")
-        model.policy = policy
+        model.policy = configuration.find_policy(changes.pop("policy", None) or "default")
     assign(model, changes)
     configuration.save_model(model)
     return model

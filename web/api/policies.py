@@ -8,12 +8,12 @@ from pydantic import Field
 
 from appliance import configuration
 from appliance.decoding import named
+from appliance.editing import assign
 from appliance.models import CachePolicy, EngineState
 from appliance.storage_urls import redact, restore
 from appliance.strict import Strict
 from inference.cache.config import EVICTION_POLICIES, PREFETCH_POLICIES, WRITE_POLICIES
 from inference.errors import InvalidInput
-from web.api.editing import assign
 from web.api.workers import EngineOut
 from web.auth import KeyedRequest
 

@@ -1,6 +1,6 @@
 """The REST API under /api/."""
 
-from web.api import batches, jobs, keys, models, policies, schedules, workers
+from web.api import batches, jobs, keys, models, policies, schedules, webhook_hosts, workers
 from web.auth import AdministratorKey, AnyKey
 from web.base import Api
 
@@ -17,4 +17,4 @@ api.add_router("/workers", workers.router, tags=["workers"])
 api.add_router("/keys", keys.router, tags=["keys"])
 api.add_router("/batches", batches.router, auth=AnyKey(), tags=["batches"])
 api.add_router("/schedules", schedules.router, tags=["schedules"])
-api.add_router("/webhook_hosts", schedules.hosts_router, tags=["schedules"])
+api.add_router("/webhook_hosts", webhook_hosts.router, tags=["schedules"])

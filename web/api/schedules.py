@@ -1,4 +1,4 @@
-"""Schedules, their runs, and the hosts that their webhooks may go to."""
+"""Schedules and their runs."""
 
 from datetime import datetime
 from typing import Any
@@ -8,18 +8,17 @@ from django.shortcuts import get_object_or_404
 from ninja import Query, Router, Schema, Status
 from pydantic import Field
 
-from appliance import schedules, webhooks
-from appliance.models import ApiKey, Batch, Schedule, ScheduleRun, WebhookHost
+from appliance import schedules
+from appliance.editing import assign
+from appliance.models import ApiKey, Batch, Schedule, ScheduleRun
 from appliance.strict import Strict
 from inference.errors import InvalidInput
 from web.api.batches import ID_COLUMN, TEMPLATE
-from web.api.editing import assign
 from web.auth import KeyedRequest
 from web.openai import stored
 from web.openai.batches import ENDPOINT, WINDOW
 
 router = Router()
-hosts_router = Router()
 
 
 class ScheduleChanges(Strict):
@@ -111,20 +110,6 @@ class RunFilter(Schema):
     limit: int = Field(20, ge=1, le=100)
 
 
-class HostIn(Strict):
-    host: str = Field(description="Without a port: HTTP on 80 and HTTPS on 443")
-
-
-class HostOut(Schema):
-    id: int
-    host: str
-    created_at: datetime
-
-
-class HostList(Schema):
-    data: list[HostOut]
-
-
 def _save(request: KeyedRequest, schedule: Schedule, changes: dict[str, Any]) -> Schedule:
     assign(schedule, changes)
     if "input_file_id" in changes:
@@ -183,20 +168,3 @@ def list_runs(request: KeyedRequest, name: str, filters: Query[RunFilter]) -> di
         runs = runs.filter(pk__lt=filters.after)
     found = list(runs[: filters.limit + 1])
     return {"data": found[: filters.limit], "has_more": len(found) > filters.limit}
-
-
-@hosts_router.get("", response=HostList)
-def list_webhook_hosts(request: KeyedRequest) -> dict[str, Any]:
-    return {"data": WebhookHost.objects.all()}
-
-
-@hosts_router.post("", response={201: HostOut})
-def allow_webhook_host(request: KeyedRequest, body: HostIn) -> Status[WebhookHost]:
-    return Status(201, webhooks.allow_host(body.host))
-
-
-@hosts_router.delete("/{int:id}", response={204: None})
-def delete_webhook_host(request: KeyedRequest, id: int) -> Status[None]:
-    """Nothing more is sent to it, not even a retry."""
-    get_object_or_404(WebhookHost, pk=id).delete()
-    return Status(204, None)

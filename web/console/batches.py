@@ -16,15 +16,9 @@ from appliance.errors import Refusal
 from appliance.models import Batch, EngineState, ScheduleRun, StoredFile
 from inference.errors import InvalidInput
 from web.console import navigation, pages, words
-from web.console.batches_forms import (
-    OrderForm,
-    choose_file,
-    chosen_file,
-    fault_table,
-    one_line,
-    wrapped,
-)
-from web.console.parts import badge, facts, link, meter, table, url_of
+from web.console.file_choice import choose_file, chosen_file
+from web.console.order_form import OrderForm, fault_table
+from web.console.parts import badge, facts, link, meter, one_line, table, url_of, wrapped
 from web.downloads import download
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from appliance.models import EngineState, Worker
+from inference.results import LOAD_STAGES
 from web.console import words
-from web.console.parts import badge, engine_news, link, meter, table
+from web.console.parts import badge, link, meter, table
 
 
 def engine_table(engines: Iterable[EngineState], *, empty: str) -> SafeString:
@@ -21,6 +23,21 @@ def engine_table(engines: Iterable[EngineState], *, empty: str) -> SafeString:
         for engine in engines
     )
     return table(("Model", "Worker", "State", "Policy in force", "Details"), rows, empty=empty)
+
+
+def engine_news(engine: EngineState) -> str:
+    if engine.error:
+        return format_html('<span class="console-bad console-wrap">{}</span>', engine.error)
+    if progress := engine.progress:
+        stage, done, total = progress["stage"], progress["done"], progress["total"]
+        amount = f"{done / max(total, 1):.0%}"
+        if stage == "download":
+            amount = f"{words.size(done)} of {words.size(total)}"
+        return meter(done, total, f"{LOAD_STAGES[stage]}: {amount}")
+    if engine.pool_tokens:
+        pool = f"a pool of {engine.pool_tokens:,} tokens"
+        return f"{words.counted(engine.jobs, 'job')}; {pool}"
+    return "Starting"
 
 
 def memory(worker: Worker) -> str:

@@ -15,7 +15,7 @@ from web.console import engines, navigation, pages
 from web.console.flushing import FlushActions
 from web.console.model_form import FIELDSETS, ModelForm
 from web.console.model_sources import choose_source
-from web.console.parts import badge, engine_news, link, url_of
+from web.console.parts import badge, link, url_of
 
 
 @admin.register(ModelConfig)
@@ -46,7 +46,9 @@ class ModelConfigAdmin(FlushActions):
 
     @admin.display(description="Workers")
     def details(self, model: ModelConfig) -> str:
-        rows = ((link(engine.worker), engine_news(engine)) for engine in model.live_engines())
+        rows = (
+            (link(engine.worker), engines.engine_news(engine)) for engine in model.live_engines()
+        )
         return format_html_join("", '<p class="console-row">{} {}</p>', rows) or _why_idle(model)
 
     def add_view(self, request: HttpRequest, *args: Any, **options: Any) -> HttpResponse:

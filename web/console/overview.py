@@ -15,7 +15,7 @@ from appliance.models import EngineState, Job, ModelConfig, Schedule, Worker
 from appliance.series import Point
 from web.console import engines, navigation, pages, words
 from web.console.charts import chart
-from web.console.parts import engine_news, link, stat, table
+from web.console.parts import link, stat, table
 from web.console.workers import device, worker_badge
 
 TIER_NAMES = {"device": "Device", "host": "Host", "storage": "Storage"}
@@ -94,7 +94,7 @@ def _workers() -> list[dict[str, object]]:
             "device": device(worker),
             "memory": engines.memory(worker) if worker.is_live() else worker.error,
             "engines": [
-                {"model": engine.model, "state": engine.state, "news": engine_news(engine)}
+                {"model": engine.model, "state": engine.state, "news": engines.engine_news(engine)}
                 for engine in (worker.engines.all() if worker.is_live() else ())
             ],
         }

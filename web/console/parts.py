@@ -8,10 +8,6 @@ from django.urls import reverse
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
-from appliance.models import EngineState
-from web.console import words
-
-_STAGES = {"download": "Downloading", "weights": "Loading weights", "warm_up": "Warming up"}
 _COLOURS = {
     "success": ("ready", "succeeded", "active", "completed", "applied", "fits"),
     "info": ("loading", "running", "validating", "in_progress", "finalizing"),
@@ -84,16 +80,9 @@ def empty_state(
     return render_to_string("console/parts/empty.html", context)
 
 
-def engine_news(engine: EngineState) -> str:
-    if engine.error:
-        return format_html('<span class="console-bad console-wrap">{}</span>', engine.error)
-    if progress := engine.progress:
-        stage, done, total = progress["stage"], progress["done"], progress["total"]
-        amount = f"{done / max(total, 1):.0%}"
-        if stage == "download":
-            amount = f"{words.size(done)} of {words.size(total)}"
-        return meter(done, total, f"{_STAGES[stage]}: {amount}")
-    if engine.pool_tokens:
-        pool = f"a pool of {engine.pool_tokens:,} tokens"
-        return f"{words.counted(engine.jobs, 'job')}; {pool}"
-    return "Starting"
+def one_line(text: object) -> str:
+    return format_html('<bdi class="console-excerpt">{}</bdi>', text)
+
+
+def wrapped(text: str) -> str:
+    return format_html('<bdi class="console-wrap">{}</bdi>', text)

@@ -1,6 +1,5 @@
 """The playground. Its script posts the body of an OpenAI call, and then watches the job."""
 
-import json
 from typing import Any
 
 from asgiref.sync import async_to_sync
@@ -18,6 +17,7 @@ from appliance.options import OPTIONS
 from appliance.streams import Feed
 from inference.config import ALGORITHMS
 from inference.errors import InvalidInput
+from web.bodies import read_body
 from web.console import navigation, pages, parts, playground_snippets
 from web.errors import error_response, refusal_response
 from web.sse import job_events
@@ -78,7 +78,7 @@ def describe(request: HttpRequest) -> HttpResponse:
 @require_POST
 def submit(request: HttpRequest) -> HttpResponse:
     try:
-        body = _body(request)
+        body = read_body(request)
         call = parse(playground_snippets.route_of(body), body)
         submission, *others = call.submissions()
         if others or call.stream:
@@ -117,16 +117,6 @@ def events(request: HttpRequest, pk: int) -> HttpResponseBase:
 @require_POST
 def stop(request: HttpRequest, pk: int) -> HttpResponse:
     return JsonResponse({"cancelled": jobs.cancel_jobs(Job.objects.filter(pk=pk))})
-
-
-def _body(request: HttpRequest) -> dict[str, Any]:
-    try:
-        body = json.loads(request.body)
-    except (ValueError, RecursionError):
-        body = None
-    if not isinstance(body, dict):
-        raise InvalidInput("body", "must be a JSON object")
-    return body
 
 
 navigation.add(

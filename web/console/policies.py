@@ -8,9 +8,10 @@ from django.shortcuts import redirect
 from appliance import configuration
 from appliance.models import CachePolicy, EngineState
 from appliance.storage_urls import redact
-from web.console import navigation, pages, parts, policies_history
+from web.console import navigation, pages, parts, policy_history
+from web.console.engines import engine_news
 from web.console.flushing import FlushActions
-from web.console.policies_form import PolicyForm
+from web.console.policy_form import PolicyForm
 
 
 @admin.register(CachePolicy)
@@ -92,8 +93,8 @@ class CachePolicyAdmin(FlushActions):
         if (policy := self.get_object(request, object_id)) is None:
             raise Http404("There is no such policy.")
         if request.method == "POST":
-            return policies_history.roll_back(request, policy)
-        return policies_history.show(request, policy)
+            return policy_history.roll_back(request, policy)
+        return policy_history.show(request, policy)
 
     def save_model(self, request: HttpRequest, obj: CachePolicy, form: Any, change: bool) -> None:
         configuration.save_policy(obj, author=f"user {request.user}")
@@ -117,7 +118,7 @@ def _engine_table(policy: CachePolicy) -> str:
             parts.link(engine.model),
             f"{engine.policy_name} v{engine.policy_version}",
             parts.badge(_standing(engine, policy)),
-            parts.engine_news(engine),
+            engine_news(engine),
         )
         for engine in EngineState.objects.live().under(policy)
     )

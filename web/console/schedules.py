@@ -1,67 +1,27 @@
 from datetime import datetime
-from typing import Any, ClassVar
+from typing import Any
 from zoneinfo import ZoneInfo
 
-from django import forms
 from django.contrib import admin, messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.utils import timezone
 from django.utils.html import format_html
 from django.views.decorators.http import require_POST
-from unfold import widgets
 from unfold.admin import ModelAdmin
 
 from appliance import cron, schedules
-from appliance.models import ApiKey, Schedule, ScheduleRun
+from appliance.models import Schedule, ScheduleRun
 from inference.errors import InvalidInput
 from web.console import navigation, pages, words
 from web.console.batches import answered, copied_batch, failures, file_link, template_text
-from web.console.batches_forms import OrderForm, choose_file, chosen_file, one_line, wrapped
-from web.console.parts import badge, facts, link, table, url_of
+from web.console.file_choice import choose_file, chosen_file
+from web.console.order_form import OrderForm
+from web.console.parts import badge, facts, link, one_line, table, url_of, wrapped
+from web.console.schedule_form import ScheduleForm
 
 RUNS_PER_PAGE = 20
 SHOWN_TIMES = 5
-
-
-class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
-    key = forms.ModelChoiceField(
-        ApiKey.objects.all(),
-        label="API key",
-        required=False,
-        empty_label="None: no limits apply",
-        help_text=Schedule._meta.get_field("key").help_text,
-        widget=widgets.UnfoldAdminSelectWidget,
-    )
-
-    class Meta:
-        model = Schedule
-        fields = ("name", "cron", "timezone", "overlap", "key", "webhook_url")
-        widgets: ClassVar = {
-            "name": widgets.UnfoldAdminTextInputWidget,
-            "cron": widgets.UnfoldAdminTextInputWidget,
-            "timezone": widgets.UnfoldAdminTextInputWidget({"list": "zones"}),
-            "overlap": widgets.UnfoldAdminSelectWidget,
-            "webhook_url": widgets.UnfoldAdminTextInputWidget,
-        }
-
-    def save_with(self, given: OrderForm) -> bool:
-        """False if either form now has errors."""
-        if not all([self.is_valid(), given.is_valid()]):
-            return False
-        schedule, order = self.instance, given.order
-        if (schedule.input_file_id, schedule.template) != (order.input_file.pk, order.template):
-            schedule.endpoint = ""
-        for name in ("input_file", "template", "id_column", "completion_window"):
-            setattr(schedule, name, getattr(order, name))
-        try:
-            schedules.save_schedule(schedule)
-        except InvalidInput as error:
-            if error.field in self.fields:
-                self.add_error(error.field, f"{error.reason}.")
-            else:
-                self.add_error(None, f"The file cannot be run: {error.reason}")
-        return not self.errors
 
 
 @admin.register(Schedule)

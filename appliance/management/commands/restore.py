@@ -2,10 +2,10 @@ import os
 from argparse import ArgumentParser
 from typing import Any
 
-import psycopg
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
 
+from appliance import database
 from appliance.backups import restore_backup
 from appliance.launcher.data import DataFolder
 from appliance.launcher.external import check_postgres
@@ -31,7 +31,7 @@ class Command(BaseCommand):
         check_postgres(url)
         with reading(file) as backup:
             # Before the pool opens, whose connections would be counted.
-            with psycopg.connect(url, dbname=settings.DATABASES["default"]["NAME"]) as probe:
+            with database.connect(url) as probe:
                 [(others,)] = probe.execute(_OTHERS)
             if others:
                 raise CommandError(

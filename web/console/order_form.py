@@ -1,14 +1,10 @@
-"""What a batch and a schedule share: choosing a file, and the template for its rows."""
+"""What a batch or a schedule does with its file: the template for its rows, and a preview."""
 
-import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
 from django import forms
-from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.utils.html import format_html
 from django.utils.text import Truncator
 from unfold import widgets
@@ -19,52 +15,14 @@ from appliance.batches.rows import column_key, likely_columns
 from appliance.batches.text import Fault
 from appliance.models import ModelConfig, StoredFile
 from inference.errors import InvalidInput
-from web.console import pages, words
-from web.console.parts import table
+from web.console import words
+from web.console.parts import one_line, table, wrapped
 
-RECENT_FILES = 10
 CHECKED_LINES = 2000
 SHOWN_LINES = 5
 SHOWN_CHARACTERS = 300
 OWN_FIELDS = ("model", "max_tokens", "temperature")
 MODELS_OWN = {"placeholder": "The model's default"}
-
-
-class UploadForm(forms.Form):
-    file = forms.FileField(widget=forms.FileInput({"class": "console-input console-upload"}))
-
-
-def chosen_file(request: HttpRequest) -> StoredFile | None:
-    wanted = request.GET.get("file", "")
-    return _uploads().filter(pk=wanted).first() if re.fullmatch("[0-9]{1,18}", wanted) else None
-
-
-def choose_file(request: HttpRequest, **context: Any) -> HttpResponse:
-    """Comes back to the same address, with the file's id in its query."""
-    form = UploadForm(request.POST, request.FILES) if request.method == "POST" else UploadForm()
-    if form.is_valid():
-        upload = form.cleaned_data["file"]
-        try:
-            file = files.store_upload(upload.name, upload.chunks(), None)
-        except InvalidInput as error:
-            form.add_error("file", f"The file {error.reason}.")
-        else:
-            return redirect(f"{request.path}?file={file.pk}")
-    rows = (
-        (
-            format_html('<a class="console-link console-wrap" href="?file={}">{}</a>', f.pk, f),
-            f.public_id,
-            words.size(f.size),
-            words.relative(f.created_at),
-        )
-        for f in _uploads()[:RECENT_FILES]
-    )
-    recent = table(("Name", "Id", "Size", "Uploaded"), rows, empty="No file has been uploaded yet.")
-    return pages.render(request, "console/batches/upload.html", form=form, recent=recent, **context)
-
-
-def _uploads() -> QuerySet[StoredFile]:
-    return StoredFile.objects.present().filter(purpose=StoredFile.Purpose.INPUT)
 
 
 def _text(rows: int) -> forms.Widget:
@@ -190,14 +148,6 @@ class OrderForm(forms.Form):
 def fault_table(faults: list[dict[str, Any]]) -> str:
     rows = ((fault["line"] or words.NOTHING, wrapped(fault["message"])) for fault in faults)
     return table(("Line", "Fault"), rows, empty="") if faults else ""
-
-
-def one_line(text: object) -> str:
-    return format_html('<bdi class="console-excerpt">{}</bdi>', text)
-
-
-def wrapped(text: str) -> str:
-    return format_html('<bdi class="console-wrap">{}</bdi>', text)
 
 
 def _excerpt(line: Line) -> str:

@@ -1,3 +1,5 @@
+"""Changes to a row, as the API and a manifest give them."""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +9,7 @@ from inference.checks import choose
 
 
 def assign(row: models.Model, changes: Mapping[str, Any]) -> None:
-    """Sets fields from a body, where null restores the default and names ignore case."""
+    """Null restores a field's default, and names ignore case."""
     for field in row._meta.fields:
         if field.name in changes:
             value = changes[field.name]

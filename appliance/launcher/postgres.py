@@ -1,124 +1,20 @@
-"""Embedded Postgres and Redis. Each listens only on a Unix socket inside a private folder."""
+"""The embedded Postgres."""
 
 import contextlib
 import fcntl
 import os
 import pwd
-import re
 import shutil
 import signal
-import socket
-import subprocess
-import tempfile
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from appliance.launcher import process
 from appliance.launcher.errors import LaunchError
-from appliance.launcher.programs import find_postgres, find_redis
-
-START_SECONDS = 300  # Postgres may have a crash to recover from
-STOP_SECONDS = 30
-# A socket's path holds 107 bytes at most, and ours also has to stand in a URL.
-PLAIN_SOCKET_FOLDER = re.compile(r"[A-Za-z0-9_./-]{1,90}")
-
-
-class Server(ABC):
-    """Runs inside a `with` block, where it may be stopped and started again at the same `url`."""
-
-    name: str
-    stop_signal: signal.Signals
-
-    def __init__(self, folder: Path, log: Path) -> None:
-        self.folder = folder.absolute()
-        self.log = log
-        self.process: process.Process | None = None
-        self._socket_folder = self.folder
-        self._cleanup = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        with contextlib.ExitStack() as cleanup:
-            if not PLAIN_SOCKET_FOLDER.fullmatch(str(self.folder)):
-                short = tempfile.TemporaryDirectory(prefix="maskfall-", dir="/tmp")
-                self._socket_folder = Path(cleanup.enter_context(short), "link")
-                self._socket_folder.symlink_to(self.folder)
-            cleanup.callback(self.stop)
-            self.start()
-            self._cleanup = cleanup.pop_all()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
-
-    @property
-    @abstractmethod
-    def url(self) -> str: ...
-
-    @abstractmethod
-    def _spawn(self, **options: Any) -> process.Process: ...
-
-    @abstractmethod
-    def _is_ready(self) -> bool: ...
-
-    def start(self) -> None:
-        """Returns once the server takes connections."""
-        with self.log.open("ab") as log:
-            self.process = self._spawn(
-                stdout=log, stderr=subprocess.STDOUT, death_signal=self.stop_signal
-            )
-        deadline = time.monotonic() + START_SECONDS
-        while not self._is_ready():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                self.stop()
-                raise LaunchError(
-                    f"{self.name} did not start. The end of {self.log}:\n{process.tail(self.log)}"
-                )
-            time.sleep(0.01)
-
-    def stop(self) -> None:
-        if self.process is not None:
-            process.stop([self.process], grace=STOP_SECONDS, by=self.stop_signal)
-            self.process = None
-
-    def kill(self) -> None:
-        """End the server as a crash would."""
-        if self.process is not None:
-            process.kill(self.process)
-            self.process = None
-
-
-class Redis(Server):
-    """Keeps nothing on disk: it carries only what Postgres can restore."""
-
-    name = "Redis"
-    stop_signal = signal.SIGTERM
-
-    @property
-    def url(self) -> str:
-        return f"unix://{self._socket_folder}/redis.sock"
-
-    def _spawn(self, **options: Any) -> process.Process:
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        (self.folder / "redis.sock").unlink(missing_ok=True)
-        argv = [
-            "--port",
-            "0",
-            "--unixsocket",
-            "redis.sock",
-            "--unixsocketperm",
-            "600",
-            "--save",
-            "",
-        ]
-        environment = os.environ | {"LC_ALL": "C"}  # it refuses a locale that is not installed
-        return process.spawn([find_redis(), *argv], cwd=self.folder, env=environment, **options)
-
-    def _is_ready(self) -> bool:
-        with socket.socket(socket.AF_UNIX) as client:
-            return client.connect_ex(f"{self._socket_folder}/redis.sock") == 0
+from appliance.launcher.programs import find_postgres
+from appliance.launcher.server import STOP_SECONDS, Server
 
 
 class Postgres(Server):
@@ -170,18 +66,9 @@ class Postgres(Server):
             settings = ["--username=maskfall", "--auth=trust", "--encoding=UTF8", "--locale=C"]
             status, output = process.run([programs / "initdb", "-D", path, *settings], **identity)
             if status == 0:
+                alone = ["--single", "-D", path, "-c", "exit_on_error=on", "postgres"]
                 status, output = process.run(
-                    [
-                        programs / "postgres",
-                        "--single",
-                        "-D",
-                        path,
-                        "-c",
-                        "exit_on_error=on",
-                        "postgres",
-                    ],
-                    feed="CREATE DATABASE maskfall\n",
-                    **identity,
+                    [programs / "postgres", *alone], feed="CREATE DATABASE maskfall\n", **identity
                 )
         if status != 0:
             raise LaunchError(f"Postgres could not create {self.folder}:\n{output}")
