@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from appliance.errors import error_code
 from appliance.models import Job
 from appliance.outcomes import DEADLINE_ERROR, Attempt, Outcome, job_error
@@ -49,7 +47,7 @@ def answered(
     stepless = replace(
         result, request_id=str(attempt.job_id), stage_ms=stage_ms, denoise_steps_ms=[]
     )
-    micros = np.minimum(np.array(result.denoise_steps_ms) * 1000, MAX_STEP_MICROSECONDS)
+    micros = [min(round(ms * 1000), MAX_STEP_MICROSECONDS) for ms in result.denoise_steps_ms]
     return Outcome(
         attempt=attempt,
         status=status,
@@ -64,5 +62,5 @@ def answered(
         page_keys=result.page_keys,
         paging=paging,
         perf_dump=perf_dump(stepless, meta=origin),
-        step_times=micros.round().astype("<u4").tobytes(),
+        step_times=pack_uint32(micros),
     )

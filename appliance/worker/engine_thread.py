@@ -19,9 +19,10 @@ from appliance.models import ModelConfig
 from appliance.options import public_names, to_decoding
 from appliance.outcomes import Attempt
 from appliance.storage_urls import check_storage_url, scrub
-from appliance.streams import Feed, Publisher
+from appliance.streams import Feed
 from appliance.worker.doorbell import doorbell
 from appliance.worker.gate import DeviceGate
+from appliance.worker.publisher import Publisher
 from inference.config import CacheConfig
 from inference.engine import Engine
 from inference.errors import CapacityError, CheckpointError, InvalidInput

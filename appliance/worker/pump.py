@@ -10,19 +10,16 @@ from django.db import InterfaceError, OperationalError, connection
 from appliance import jobs, series
 from appliance.models import ModelConfig
 from appliance.outcomes import Outcome
-from appliance.streams import Publisher
 from appliance.worker.consumer import Consumer
 from appliance.worker.doorbell import doorbell
 from appliance.worker.gate import DeviceGate
 from appliance.worker.presence import Presence
+from appliance.worker.publisher import Publisher
+from appliance.worker.rest import rest
 from appliance.worker.served import ServedModel
 
 logger = logging.getLogger(__name__)
 
-# Every visit to the database takes the interpreter from the engines. So a worker rests between
-# visits, for longer the more jobs it holds, and each visit then does more.
-REST_SECONDS_PER_JOB = 0.0004
-MAX_REST_SECONDS = 0.1
 RECONNECT_SECONDS = 0.5
 CLOSE_SECONDS = 30  # for engines to finish their cache writes
 ABANDON_SECONDS = 1  # for a load to notice that it is no longer wanted
@@ -68,7 +65,7 @@ class Pump:
                 connection.close()
                 self._beat_at = 0
                 time.sleep(RECONNECT_SECONDS)
-            time.sleep(min(self._held() * REST_SECONDS_PER_JOB, MAX_REST_SECONDS))
+            rest(self._held())
         self._leave()
         return self._fault
 

@@ -14,11 +14,11 @@ from appliance.jobs import Claim
 from appliance.models import EngineState, ModelConfig
 from appliance.outcomes import Attempt, Outcome
 from appliance.storable import clean_text
-from appliance.streams import Publisher
 from appliance.worker import endings
 from appliance.worker.engine_thread import LIVE_POLICIES, EngineThread
 from appliance.worker.gate import DeviceGate
 from appliance.worker.meter import Meter
+from appliance.worker.publisher import Publisher
 from inference.errors import InvalidInput
 
 logger = logging.getLogger(__name__)
