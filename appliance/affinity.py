@@ -13,26 +13,27 @@ from django.conf import settings
 from redis import RedisError
 
 from appliance.broker import broker
-from appliance.models import EngineState, Job
+from appliance.models import Job
+from appliance.standing import LiveEngine
 
 SHORTEST_PREFIX = 32  # tokens; a page is seldom smaller
 MUCH_BUSIER = 0.5  # of a full batch
 REMEMBER_SECONDS = 900
 
 
-def route(job: Job, engines: Sequence[EngineState]) -> EngineState:
+def route(job: Job, engines: Sequence[LiveEngine]) -> LiveEngine:
     """The engine to wake for an unsaved job. Gives it the head start if the prompt is cacheable."""
     able = _not_too_busy(engines)
     if settings.HEAD_START_SECONDS and len(engines) > 1 and (marks := _marks(job)):
         with suppress(RedisError):
             engine = _best_holder(marks, able) or _least_busy(able)
             _remember(marks, engine)
-            job.preferred_worker = engine.worker.name
+            job.preferred_worker = engine.worker
             return engine
     return _least_busy(able)
 
 
-def _not_too_busy(engines: Sequence[EngineState]) -> list[EngineState]:
+def _not_too_busy(engines: Sequence[LiveEngine]) -> list[LiveEngine]:
     lightest = min(map(_load, engines))
     # A job would have to wait on a full engine, so that is too busy while another has room.
     limit = lightest + MUCH_BUSIER if lightest >= 1 else min(lightest + MUCH_BUSIER, 1)
@@ -51,7 +52,7 @@ def _marks(job: Job) -> list[str]:
     return marks[::-1]
 
 
-def _best_holder(marks: list[str], engines: Sequence[EngineState]) -> EngineState | None:
+def _best_holder(marks: list[str], engines: Sequence[LiveEngine]) -> LiveEngine | None:
     # An engine's id changes when it is loaded again, and so its empty cache inherits nothing.
     by_id = {b"%d" % engine.pk: engine for engine in engines}
     lookups = broker().pipeline(transaction=False)
@@ -63,7 +64,7 @@ def _best_holder(marks: list[str], engines: Sequence[EngineState]) -> EngineStat
     return None
 
 
-def _remember(marks: list[str], engine: EngineState) -> None:
+def _remember(marks: list[str], engine: LiveEngine) -> None:
     writes = broker().pipeline(transaction=False)
     for mark in marks:
         writes.sadd(mark, engine.pk)
@@ -71,10 +72,10 @@ def _remember(marks: list[str], engine: EngineState) -> None:
     writes.execute()
 
 
-def _least_busy(engines: Sequence[EngineState]) -> EngineState:
+def _least_busy(engines: Sequence[LiveEngine]) -> LiveEngine:
     # Loads are a heartbeat old. The random part stops a burst from landing on one worker.
     return min(engines, key=lambda engine: _load(engine) + random.random())
 
 
-def _load(engine: EngineState) -> float:
+def _load(engine: LiveEngine) -> float:
     return engine.jobs / engine.capacity

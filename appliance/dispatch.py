@@ -16,15 +16,16 @@ logger = logging.getLogger(__name__)
 EXPIRES_SECONDS = 60
 
 
-def dispatch(engine: EngineState) -> None:
+def dispatch(worker: str, model_id: int) -> None:
     """Tells one engine that a job is waiting."""
-    _send(DISPATCH, [engine.worker.name], engine.model_id)
+    _send(DISPATCH, [worker], model_id)
 
 
 def dispatch_to_all(model_ids: Iterable[int]) -> None:
     """For many jobs at once: tells every ready engine of these models."""
-    for engine in EngineState.objects.ready().filter(model__in=model_ids).select_related("worker"):
-        dispatch(engine)
+    ready = EngineState.objects.ready().filter(model__in=model_ids)
+    for worker, model_id in ready.values_list("worker__name", "model"):
+        dispatch(worker, model_id)
 
 
 def refresh(workers: Iterable[str] | None = None) -> None:

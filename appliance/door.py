@@ -10,11 +10,12 @@ from typing import Any
 
 from django.utils import timezone
 
-from appliance.checkpoints import checkpoint_of
 from appliance.errors import NotFound, Unavailable
-from appliance.models import ApiKey, EngineState, Job, ModelConfig
+from appliance.models import ApiKey, EngineState, Job
 from appliance.models.key import MAX_PRIORITY
+from appliance.opened import open_model
 from appliance.options import public_names, to_decoding
+from appliance.standing import standing_of
 from appliance.storable import check_storable, pack_uint32
 from inference.checks import check_int, check_number
 from inference.errors import InvalidInput
@@ -58,23 +59,20 @@ class Door:
     """One model as it is served just now. Turns submissions into unsaved jobs."""
 
     def __init__(self, name: str) -> None:
-        model = ModelConfig.objects.select_related("policy").filter(name=name).first()
-        if model is None:
+        standing = standing_of(name)
+        if not (standing and (opened := open_model(standing.model_id, standing.version))):
             raise no_such_model(name)
+        model, engines = opened.model, standing.engines
         if not model.enabled:
             raise NotFound("model_disabled", f"The model {name!r} is disabled.", "model")
-        engines = model.live_engines()
         current = [engine for engine in engines if engine.model_version == model.version]
         if current and all(engine.state == EngineState.State.FAILED for engine in current):
             message = f"The model {name!r} failed to load. Its page in the console says why."
             raise Unavailable("model_unavailable", message, "model")
-        self.model = model
+        self.model, self.checkpoint = model, opened.checkpoint
         self.ready_engines = [
-            e
-            for e in engines
-            if e.state == EngineState.State.READY and not e.worker.drain_requested
+            e for e in engines if e.state == EngineState.State.READY and not e.drain_requested
         ]
-        self.checkpoint = checkpoint_of(model)
         pools = [engine.pool_tokens for engine in current if engine.pool_tokens]
         self._pool_tokens = min(pools, default=model.policy.device_tokens)
 

@@ -62,7 +62,7 @@ def enqueue_jobs(door: Door, jobs: Sequence[Job]) -> None:
     no_choice = len(engines) == 1 or all(engine.jobs >= engine.capacity for engine in engines)
     if chosen and not (no_choice and _follows_another(jobs[0])):
         for engine in chosen:
-            dispatch.dispatch(engine)
+            dispatch.dispatch(engine.worker, door.model.pk)
 
 
 _JUST_AHEAD = """

@@ -3,17 +3,26 @@
 from datetime import datetime, timedelta
 
 from django.conf import settings
-from django.db.models import BigIntegerField, Count, F, Q, QuerySet, Sum
-from django.db.models.fields.json import KT
-from django.db.models.functions import Cast, Coalesce, Greatest, Now
+from django.db.models import F, Q, Sum
+from django.db.models.functions import Greatest, Now
 from django.utils import timezone
 
 from appliance.errors import OverLimit
-from appliance.models import ApiKey, Job, ModelConfig
-from appliance.models.job import UNFINISHED
+from appliance.models import ApiKey, ModelConfig
+from appliance.sql import run_sql
 
 MINUTE = timedelta(minutes=1)
 BUSY_SECONDS = 5  # the advice when what is needed is for some jobs to finish
+
+# Unfinished jobs, but not the lines of batches. An index holds just these.
+_LIVE = "appliance_job WHERE status IN ('queued', 'running') AND feed > 0"
+_WAITING = f"""
+SELECT count(*), count(*) FILTER (WHERE key_id = %(key)s) FROM {_LIVE} AND model_id = %(model)s
+"""
+_PROMISED = f"""
+SELECT coalesce(sum(prompt_tokens + coalesce((options ->> 'max_tokens')::bigint, 0)), 0)
+FROM {_LIVE} AND key_id = %(key)s
+"""
 
 
 def count_request(key: ApiKey) -> None:
@@ -45,28 +54,21 @@ def check_room(key: ApiKey | None, model: ModelConfig, count: int) -> None:
     if key and key.token_quota is not None:
         # Jobs that arrive together take turns, so that each sees what the others may use.
         ApiKey.objects.select_for_update(no_key=True).values("pk").get(pk=key.pk)
-        limit = Coalesce(Cast(KT("options__max_tokens"), BigIntegerField()), 0)
-        tokens = Sum(F("prompt_tokens") + limit, default=0, output_field=BigIntegerField())
         # Read before the usage: a job that finishes in between counts twice, not never.
-        promised = _live().filter(key=key).aggregate(tokens=tokens)["tokens"]
+        [(promised,)] = run_sql(_PROMISED, key=key.pk)
         if promised >= _tokens_left(key, key.token_quota):
             message = "This key's unfinished jobs may use all that is left of its token quota."
             raise OverLimit("insufficient_quota", message, BUSY_SECONDS)
 
     most = settings.MAX_QUEUED_JOBS
-    counts = _live().filter(model=model).aggregate(all=Count("*"), own=Count("key", Q(key=key)))
-    if counts["all"] + count > most:
+    [(waiting, own)] = run_sql(_WAITING, model=model.pk, key=key and key.pk)
+    if waiting + count > most:
         message = f"The queue of {model.name!r} is full: it holds {most:,} unfinished jobs."
         raise OverLimit("queue_full", message, BUSY_SECONDS)
     # Half is kept for the others.
-    if key and not key.is_admin and counts["own"] + count > (share := max(most // 2, 1)):
+    if key and not key.is_admin and own + count > (share := max(most // 2, 1)):
         message = f"One key may have {share:,} unfinished jobs for a model."
         raise OverLimit("queue_full", message, BUSY_SECONDS)
-
-
-def _live() -> QuerySet[Job]:
-    """Unfinished jobs, but not the lines of batches. An index holds just these."""
-    return Job.objects.filter(status__in=UNFINISHED, feed__gt=0)
 
 
 def _tokens_left(key: ApiKey, quota: int) -> int:

@@ -1,9 +1,10 @@
-"""Each model's config and tokenizer, opened once for each of its versions."""
+"""Each model's row, config and tokenizer, read once for each of its versions."""
 
 import logging
 import threading
 import time
 from collections import defaultdict
+from typing import NamedTuple
 
 from appliance.models import ModelConfig
 from inference.errors import CheckpointError, InvalidInput
@@ -13,22 +14,35 @@ logger = logging.getLogger(__name__)
 
 REOPEN_SECONDS = 30
 
-# Model id -> (version, when it was opened, the checkpoint or None if it could not be read)
-_opened: dict[int, tuple[int, float, Checkpoint | None]] = {}
+
+class Opened(NamedTuple):
+    model: ModelConfig  # threads share it, so it is only read
+    checkpoint: Checkpoint | None  # None if this machine cannot read it, as when only workers can
+    at: float
+
+    def is_fresh(self, version: int) -> bool:
+        is_recent = time.monotonic() < self.at + REOPEN_SECONDS
+        return self.model.version == version and (is_recent or self.checkpoint is not None)
+
+
+_opened: dict[int, Opened] = {}
 _opening: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
 
 
-def checkpoint_of(model: ModelConfig) -> Checkpoint | None:
-    """None if this machine cannot read it, as when the folder is only on the workers."""
-    with _opening[model.pk]:
-        version, opened_at, checkpoint = _opened.get(model.pk, (None, 0.0, None))
-        is_recent = time.monotonic() < opened_at + REOPEN_SECONDS
-        if version == model.version and (checkpoint or is_recent):
-            return checkpoint
-        try:
-            checkpoint = open_checkpoint(model.engine_config(), weights=False)
-        except (CheckpointError, InvalidInput) as error:
-            logger.warning("Workers alone will check the prompts of %s: %s", model, error)
-            checkpoint = None
-        _opened[model.pk] = (model.version, time.monotonic(), checkpoint)
-        return checkpoint
+def open_model(pk: int, version: int) -> Opened | None:
+    """At `version`, or a later one. None if the model has been deleted."""
+    with _opening[pk]:
+        if (known := _opened.get(pk)) and known.is_fresh(version):
+            return known
+        if (model := ModelConfig.objects.select_related("policy").filter(pk=pk).first()) is None:
+            return None
+        _opened[pk] = Opened(model, _checkpoint(model) if model.enabled else None, time.monotonic())
+        return _opened[pk]
+
+
+def _checkpoint(model: ModelConfig) -> Checkpoint | None:
+    try:
+        return open_checkpoint(model.engine_config(), weights=False)
+    except (CheckpointError, InvalidInput) as error:
+        logger.warning("Workers alone will check the prompts of %s: %s", model, error)
+        return None

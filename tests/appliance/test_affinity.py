@@ -5,7 +5,8 @@ import secrets
 import pytest
 
 from appliance.affinity import route
-from appliance.models import EngineState, Job, Worker
+from appliance.models import Job
+from appliance.standing import LiveEngine
 from appliance.storable import pack_uint32
 
 SYSTEM = list(range(40))
@@ -18,12 +19,12 @@ def send(stack):
 
     def send(prompt, salt="", **loads):
         engines = [
-            EngineState(pk=ord(name), worker=Worker(name=name), jobs=jobs, capacity=10)
+            LiveEngine(ord(name), name, False, "ready", 1, None, jobs=jobs, capacity=10)
             for name, jobs in loads.items()
         ]
         job = Job(model_id=1, salt=ours + salt, prompt_ids=pack_uint32(prompt), preferred_worker="")
         engine = route(job, engines)
-        assert job.preferred_worker in ("", engine.worker.name)
+        assert job.preferred_worker in ("", engine.worker)
         return job.preferred_worker
 
     return send

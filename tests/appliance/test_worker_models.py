@@ -21,7 +21,7 @@ def test_with_polling_off_only_a_celery_message_starts_a_job(api):
     row.save()
     time.sleep(1.5 * settings.HEARTBEAT_SECONDS)
     assert api.job({"id": row.pk})["status"] == "queued"
-    dispatch.dispatch(door.ready_engines[0])
+    dispatch.dispatch("main", door.model.pk)
     assert api.wait({"id": row.pk})["status"] == "succeeded"
 
 
