@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import socket
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,16 +34,12 @@ def scratch_database(server_url=USERS_DATABASE_URL):
             yield server.url
         return
 
-    import psycopg  # the engine's tests use this module where psycopg is not installed
-
     name = f"maskfall_test_{secrets.token_hex(6)}"
-    with psycopg.connect(server_url, autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {name} ENCODING 'UTF8' TEMPLATE template0")
+    query(server_url, f"CREATE DATABASE {name} ENCODING 'UTF8' TEMPLATE template0")
     try:
         yield _edit_url(server_url, path=f"/{name}", dbname=None)
     finally:
-        with psycopg.connect(server_url, autocommit=True) as connection:
-            connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
+        query(server_url, f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @contextmanager
@@ -72,6 +69,20 @@ def scratch_redis(server_url=USERS_REDIS_URL):
     raise RuntimeError("REDIS_URL's server has no empty database for the tests. Unset REDIS_URL.")
 
 
+def query(url, sql, *params):
+    """The rows, if the statement gives any. It has a connection of its own, and commits."""
+    import psycopg  # the engine's tests use this module where psycopg is not installed
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(sql, params or None)
+        return cursor.fetchall() if cursor.description else None
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def _private(server_class):
     with (
@@ -84,6 +95,6 @@ def _private(server_class):
 def _edit_url(url, *, path=None, **parameters):
     """`url` with another path and query parameters; a parameter that is None is dropped."""
     parts = urlsplit(url)
-    query = dict(parse_qsl(parts.query)) | parameters
-    kept = urlencode({k: v for k, v in query.items() if v is not None}, quote_via=quote)
+    merged = dict(parse_qsl(parts.query)) | parameters
+    kept = urlencode({k: v for k, v in merged.items() if v is not None}, quote_via=quote)
     return f"{parts.scheme}://{parts.netloc}{path or parts.path}" + (f"?{kept}" if kept else "")

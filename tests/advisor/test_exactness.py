@@ -8,7 +8,8 @@ import pytest
 from appliance.advisor import history
 from appliance.advisor.replay import Replay
 from appliance.models import EngineState, ModelConfig
-from tests.stack.clients import CHECKPOINTS, wait_for
+from tests.paths import CHECKPOINTS
+from tests.stack.clients import wait_for
 
 PAGE = 8
 JOBS = 40

@@ -3,7 +3,6 @@
 from datetime import timedelta
 
 import pytest
-from django.contrib.auth.models import User
 from django.utils import timezone
 
 from appliance.advisor import history, runs
@@ -28,10 +27,6 @@ def model(stack):
 
 def finished(advice):
     return wait_for(lambda: Advice.objects.get(pk=advice.pk), lambda now: now.is_finished)
-
-
-def post(client, path, **fields):
-    return client.post(path, data=fields | {"csrfmiddlewaretoken": client.cookies["maskfall_csrf"]})
 
 
 def test_a_run_whose_message_was_lost_or_whose_process_died_is_picked_up(model):
@@ -66,25 +61,22 @@ def test_the_advisor_reads_no_prompt_and_no_answer(model):
     assert history.load(model) == before
 
 
-def test_advice_is_applied_once_and_only_by_an_administrator(stack, api, console, model):
-    asked = post(console, "/appliance/advice/add/", model=model.name)
+def test_advice_is_applied_once_and_only_by_an_administrator(console, reader, model):
+    asked = console.post_form("/appliance/advice/add/", {"model": model.name})
     advice, path = finished(model.advice.first()), asked.url.path
     assert "Too few jobs to tell" in console.get(path).text
     trials = Report.from_json(advice.report).trials
     trial = next(n for n, each in enumerate(trials) if each.candidate.eviction_policy == "slru")
 
-    name = api.unique("viewer")
-    User.objects.create_user(name, password="only looking", is_staff=True)
-    with stack.console(name, "only looking") as viewer:
-        assert 'name="trial"' not in viewer.get(path).raise_for_status().text
-        assert post(viewer, path, trial=trial).status_code == 403
-        assert post(viewer, "/appliance/advice/add/", model=model.name).status_code == 403
-        changes = f"/appliance/cachepolicy/{model.policy_id}/history/"
-        assert post(viewer, changes, version=1).status_code == 403
-    assert post(console, path, trial=len(trials)).status_code == 404
+    assert 'name="trial"' not in reader.get(path).raise_for_status().text
+    assert reader.post_form(path, {"trial": trial}).status_code == 403
+    assert reader.post_form("/appliance/advice/add/", {"model": model.name}).status_code == 403
+    changes = f"/appliance/cachepolicy/{model.policy_id}/history/"
+    assert reader.post_form(changes, {"version": 1}).status_code == 403
+    assert console.post_form(path, {"trial": len(trials)}).status_code == 404
 
-    post(console, path, trial=trial)
-    assert "has changed since this run" in post(console, path, trial=0).text
+    console.post_form(path, {"trial": trial})
+    assert "has changed since this run" in console.post_form(path, {"trial": 0}).text
     policy = CachePolicy.objects.get(pk=model.policy_id)
     assert (policy.version, policy.eviction_policy, policy.device_tokens) == (2, "slru", None)
     assert policy.revisions.first().author == f"user admin, on advice {advice.pk}"
@@ -92,5 +84,5 @@ def test_advice_is_applied_once_and_only_by_an_administrator(stack, api, console
 
 def test_a_model_that_has_answered_nothing_is_refused_with_the_reason(console, add_model):
     name = add_model(workers=["absent"], wait=False)
-    assert "nothing to replay" in post(console, "/appliance/advice/add/", model=name).text
+    assert "nothing to replay" in console.post_form("/appliance/advice/add/", {"model": name}).text
     assert not Advice.objects.filter(model__name=name).exists()

@@ -143,7 +143,8 @@ def test_pages_are_shared_only_within_one_namespace_and_salt(new_client):
     owner = new_client(cache_namespace="ab")
     assert [cached(owner), cached(owner, "c"), cached(owner, "")] == [0, 0, 0]
     assert [cached(owner), cached(owner, "c")] == [SHARED, SHARED]
-    assert cached(new_client(cache_namespace="ab"), "c") == SHARED
+    partner = new_client(cache_namespace="ab")
+    assert [cached(partner), cached(partner, "c")] == [SHARED, SHARED]
 
     stored_salt = Job.objects.first().salt
     stranger = new_client(cache_namespace="a")

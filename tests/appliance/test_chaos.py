@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
-import psycopg
 
 from appliance.storable import unpack_uint32
-from tests.services import private_postgres, private_redis
+from tests.services import private_postgres, private_redis, query
 from tests.stack.clients import wait_for
 from tests.stack.processes import Stack
 
@@ -38,15 +37,9 @@ FROM appliance_job, generate_series(1, %s) WHERE id = ANY(%s) RETURNING id, inpu
 """
 
 
-def query(stack, sql, *params):
-    with psycopg.connect(stack.env["DATABASE_URL"], autocommit=True) as connection:
-        cursor = connection.execute(sql, params or None)
-        return cursor.fetchall() if cursor.description else None
-
-
-def count(stack, condition):
+def count(postgres, condition):
     time.sleep(0.05)  # it is polled, and each connection is a new process for Postgres
-    return query(stack, f"SELECT count(*) FROM appliance_job WHERE {condition}")[0][0]
+    return query(postgres.url, f"SELECT count(*) FROM appliance_job WHERE {condition}")[0][0]
 
 
 def submit_until_accepted(api, number):
@@ -76,7 +69,7 @@ def test_every_accepted_job_ends_with_one_result_equal_to_the_cold_one(tmp_path)
         api.wait_ready("tiny", workers=2)
         cold = [api.run(prompt=p, cache_salt=str(n), **OPTIONS) for n, p in enumerate(PROMPTS)]
         assert not any(job["usage"]["cached_tokens"] for job in cold)
-        query(stack, AUDIT)
+        query(postgres.url, AUDIT)
         accepted, calm = {}, threading.Event()
 
         def keep_submitting():
@@ -90,13 +83,15 @@ def test_every_accepted_job_ends_with_one_result_equal_to_the_cold_one(tmp_path)
 
         def load(worker):
             """Returns with that worker frozen while it holds jobs."""
-            accepted.update(query(stack, COPIES, WAVE // len(cold), [job["id"] for job in cold]))
+            accepted.update(
+                query(postgres.url, COPIES, WAVE // len(cold), [job["id"] for job in cold])
+            )
             while True:
                 wait_for(
-                    lambda: count(stack, f"status = 'running' AND worker = '{worker.name}'") > 8
+                    lambda: count(postgres, f"status = 'running' AND worker = '{worker.name}'") > 8
                 )
                 worker.freeze()
-                if count(stack, f"status = 'running' AND worker = '{worker.name}'"):
+                if count(postgres, f"status = 'running' AND worker = '{worker.name}'"):
                     return
                 worker.thaw()
 
@@ -107,7 +102,7 @@ def test_every_accepted_job_ends_with_one_result_equal_to_the_cold_one(tmp_path)
             one.start()
 
             load(two)
-            wait_for(lambda: not count(stack, "status = 'running' AND worker = 'two'"))
+            wait_for(lambda: not count(postgres, "status = 'running' AND worker = 'two'"))
             two.thaw()
 
             api.wait_ready("tiny", workers=2)
@@ -128,13 +123,13 @@ def test_every_accepted_job_ends_with_one_result_equal_to_the_cold_one(tmp_path)
         finally:
             calm.set()
         accepted |= submitting.result()
-        wait_for(lambda: not count(stack, "status IN ('queued', 'running')"), timeout=180)
+        wait_for(lambda: not count(postgres, "status IN ('queued', 'running')"), timeout=180)
 
         expected = {
             tuple(p): (j["output_ids"], j["text"]) for p, j in zip(PROMPTS, cold, strict=True)
         }
         rows = query(
-            stack,
+            postgres.url,
             "SELECT id, status, output_ids, text FROM appliance_job WHERE id > %s",
             cold[-1]["id"],
         )
@@ -142,9 +137,13 @@ def test_every_accepted_job_ends_with_one_result_equal_to_the_cold_one(tmp_path)
         for job, status, output_ids, text in rows:
             assert status == "succeeded"
             assert (unpack_uint32(output_ids), text) == expected[tuple(accepted[job])]
-        assert sorted(job for (job,) in query(stack, "SELECT job FROM stored")) == sorted(accepted)
-        charged = query(stack, "SELECT sum(jobs), sum(completion_tokens) FROM appliance_usage")
+        assert sorted(job for (job,) in query(postgres.url, "SELECT job FROM stored")) == sorted(
+            accepted
+        )
+        charged = query(
+            postgres.url, "SELECT sum(jobs), sum(completion_tokens) FROM appliance_usage"
+        )
         assert charged == [(JOBS + len(cold), (JOBS + len(cold)) * OPTIONS["max_tokens"])]
-        assert count(stack, "lost_attempts > 0") and count(stack, "cached_tokens > 0")
+        assert count(postgres, "lost_attempts > 0") and count(postgres, "cached_tokens > 0")
         assert "belongs to a later attempt" in two.log.read_text()
         assert [worker.process.poll() for worker in (one, two)] == [None, None]

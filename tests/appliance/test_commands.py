@@ -11,8 +11,8 @@ from django.core.management import CommandError, call_command
 
 from appliance import environment
 from appliance.storage_urls import redact, scrub
+from tests.paths import ROOT
 from tests.services import scratch_database
-from tests.stack.processes import ROOT
 
 
 def test_no_migration_is_missing(stack):

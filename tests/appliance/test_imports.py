@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.stack.processes import ROOT
+from tests.paths import ROOT
 
 FORBIDDEN = {
     "kernels": {"inference", "appliance", "web", "django", "celery"},

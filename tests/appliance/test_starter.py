@@ -1,8 +1,6 @@
-import json
+from tests.goldens import STARTER_CASES
 
-from tests.stack.clients import CHECKPOINTS
-
-CASE = json.loads((CHECKPOINTS.parent / "starter_golden.json").read_text())["cases"][0]
+CASE = STARTER_CASES[0]
 
 
 def test_the_starter_gives_its_golden_answer_through_http_postgres_redis_and_celery(api):

@@ -8,7 +8,8 @@ from django.conf import settings
 from appliance import dispatch
 from appliance.door import Door, Submission
 from appliance.models import EngineState
-from tests.stack.clients import CHECKPOINTS, LONG, TINY, wait_for
+from tests.paths import CHECKPOINTS
+from tests.stack.clients import LONG, TINY, wait_for
 
 MEDIUM = LONG | {"max_tokens": 600}
 

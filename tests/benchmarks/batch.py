@@ -13,7 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from tests.batches.support import COMPLETIONS, ENDED, Batches
-from tests.benchmarks.harness import private_stack, report
+from tests.benchmarks.harness import cpu_seconds, private_stack, report
 
 WORDS = [
     "water",
@@ -51,18 +51,14 @@ def mebibytes(role, field):
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) // 1024
 
 
-def cpu_seconds(roles):
-    stats = (Path(f"/proc/{role.process.pid}/stat").read_text().split() for role in roles)
-    return sum(int(stat[13]) + int(stat[14]) for stat in stats) / os.sysconf("SC_CLK_TCK")
-
-
 def measure(stack, path, *, accept_only):
     batches, roles = Batches(stack.api), {name: stack.roles[name] for name in ("web", "beat")}
     batches.run([Batches.line("warm-up")])
     before = {name: mebibytes(role, "VmRSS") for name, role in roles.items()}
+    pids = [role.process.pid for role in roles.values()]
     seconds, resident = {}, defaultdict(int)
 
-    began, cpu_before, accepted = time.monotonic(), cpu_seconds(roles.values()), None
+    began, cpu_before, accepted = time.monotonic(), cpu_seconds(*pids), None
     with path.open("rb") as content:
         file = batches.openai.files.create(file=content, purpose="batch")
     seconds["uploaded"] = time.monotonic() - began
@@ -75,7 +71,7 @@ def measure(stack, path, *, accept_only):
         seconds.setdefault(batch.status, time.monotonic() - began)
         if batch.status == "in_progress":
             accepted = accepted or {
-                "web_and_beat_cpu_seconds": cpu_seconds(roles.values()) - cpu_before,
+                "web_and_beat_cpu_seconds": cpu_seconds(*pids) - cpu_before,
                 "load_average": os.getloadavg()[0],
             }
             fifth = min(4, 5 * batch.request_counts.completed // batch.request_counts.total)

@@ -1,7 +1,6 @@
 import csv
 
 import pytest
-from django.contrib.auth.models import User
 from playwright.sync_api import expect
 
 from appliance.models import Batch, Schedule, WebhookHost
@@ -101,7 +100,7 @@ def test_editing_a_schedule_keeps_a_template_that_has_no_fields_of_its_own(api, 
 
 
 def test_a_read_only_person_sees_everything_but_secrets_and_changes_nothing(
-    stack, api, batches, console
+    api, batches, console, reader
 ):
     console.send_form("/appliance/webhookhost/add/", host="Hooks.Example.test")
     batch = batches.start([Batches.line("long", **LONG)])
@@ -112,19 +111,13 @@ def test_a_read_only_person_sees_everything_but_secrets_and_changes_nothing(
     made = api.ok("POST", "/api/schedules", {"name": "secret", "cron": "@yearly", **fields})
     schedule = f"/appliance/schedule/{Schedule.objects.get().pk}"
     page = f"/appliance/batch/{number(batch.id)}/change/"
-    name = api.unique("viewer")
-    User.objects.create_user(name, password="a long password", is_staff=True)
-
-    with stack.console(name, "a long password") as viewer:
-        lists = [f"/appliance/{kind}/" for kind in ("batch", "schedule", "webhookhost")]
-        seen = "".join(
-            viewer.get(path).raise_for_status().text
-            for path in (*lists, page, f"{schedule}/change/")
-        )
-        assert batch.id in seen and "hooks.example.test" in seen
-        assert not any(text in seen for text in ("t0ken", made["webhook_secret"], "Run now"))
-        token = {"csrfmiddlewaretoken": viewer.cookies["maskfall_csrf"], "run": ""}
-        changes = [f"{schedule}/{verb}/" for verb in ("edit", "steer", "delete")]
-        for path in (page, *changes, *(f"{path}add/" for path in lists)):
-            assert viewer.post(path, data=token).status_code == 403, path
+    lists = [f"/appliance/{kind}/" for kind in ("batch", "schedule", "webhookhost")]
+    seen = "".join(
+        reader.get(path).raise_for_status().text for path in (*lists, page, f"{schedule}/change/")
+    )
+    assert batch.id in seen and "hooks.example.test" in seen
+    assert not any(text in seen for text in ("t0ken", made["webhook_secret"], "Run now"))
+    changes = [f"{schedule}/{verb}/" for verb in ("edit", "steer", "delete")]
+    for path in (page, *changes, *(f"{path}add/" for path in lists)):
+        assert reader.post_form(path, {"run": ""}).status_code == 403, path
     assert made["webhook_secret"] in console.get(f"{schedule}/change/").text

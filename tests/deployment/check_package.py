@@ -16,7 +16,8 @@ import httpx
 import pytest
 from packaging.requirements import Requirement
 
-from tests.launcher.harness import ROOT, Up, environment
+from tests.launcher.harness import Up, environment
+from tests.paths import ROOT
 from tests.stack.clients import TINY, Api, Console
 
 PACKAGES = ("appliance", "inference", "kernels", "web")

@@ -1,4 +1,3 @@
-import os
 import re
 from collections import namedtuple
 
@@ -54,12 +53,9 @@ def test_a_filling_disk_warns_and_then_fails(monkeypatch, gib, verdict):
     assert {finding.verdict for finding in storage.check_disks()} == {verdict}
 
 
-def test_a_gpu_that_torch_cannot_use_fails_and_missing_flashinfer_warns(tmp_path, monkeypatch):
-    program = tmp_path / "nvidia-smi"
-    program.write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100'\n")
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_a_gpu_that_torch_cannot_use_fails_and_missing_flashinfer_warns(
+    unusable_gpu, tmp_path, monkeypatch
+):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     found = {finding.subject: finding for finding in gpu.check_gpu()}
     assert (found["GPU"].verdict, found["FlashInfer"].verdict) == ("FAIL", "warn")

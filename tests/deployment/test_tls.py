@@ -1,10 +1,10 @@
 import re
-import socket
 from contextlib import suppress
 
 import httpx
 
 from appliance.launcher.address import Address
+from tests.services import free_port
 from tests.stack.clients import wait_for
 
 HOST = "maskfall.example.com"
@@ -17,8 +17,7 @@ def test_djangos_deployment_checks_pass_behind_tls(stack):
 
 
 def test_behind_tls_plain_requests_are_redirected_and_cookies_are_secure(stack, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = Address(*probe.getsockname())
+    address = Address("127.0.0.1", free_port())
     web = stack.start("web-tls", "web", "--port", str(address.port), **BEHIND_TLS)
     with httpx.Client(base_url=address.url, headers={"Host": HOST}, trust_env=False) as client:
 

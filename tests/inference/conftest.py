@@ -2,7 +2,9 @@ import pytest
 
 from inference.config import CacheConfig, EngineConfig
 from inference.engine import Engine
-from tests.conftest import CHECKPOINTS
+from tests.paths import CHECKPOINTS
+
+pytest.register_assert_rewrite("tests.inference.driving")
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from inference.config import CacheConfig, EngineConfig
 from inference.engine import Engine
-from tests.inference.models.folders import CHECKPOINTS
+from tests.paths import CHECKPOINTS
 
 BLOCK = 8
 PAGE = 16
@@ -52,10 +52,10 @@ def cold(engine, ids, decoding):
     return result
 
 
-def assert_nothing_is_held(engine):
+def assert_idle(engine):
     engine.cache.drain()
     engine.cache.check()
     stats = engine.stats()
-    assert (stats.waiting, stats.running) == (0, 0)
+    assert (stats.waiting, stats.running, stats.cache["storage"]["backlog_tokens"]) == (0, 0, 0)
     for tier in (stats.cache["device"], stats.cache["host"]):
         assert (tier["pinned_tokens"], tier["used_tokens"]) == (0, tier["cached_tokens"])

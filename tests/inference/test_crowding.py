@@ -9,7 +9,7 @@ from inference.config import ALGORITHMS, Decoding
 from tests.inference.driving import (
     ORDINARY_TOKENS,
     answer,
-    assert_nothing_is_held,
+    assert_idle,
     finish,
     prompt,
     tiny_engine,
@@ -59,7 +59,7 @@ def test_no_traffic_stalls_a_small_pool_or_changes_an_answer(seed, tmp_path):
             if rng.random() < 0.2:
                 engine.cancel(rng.choice(requests).id)
         updates += finish(engine)
-        assert_nothing_is_held(engine)
+        assert_idle(engine)
 
     with tiny_engine(**shape, device_tokens=400 * page) as engine:
         expected = engine.generate(*zip(*asked, strict=True))

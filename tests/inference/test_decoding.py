@@ -6,15 +6,11 @@ import pytest
 import torch
 
 from inference.config import Decoding
+from tests.goldens import FAMILIES, golden
 from tests.inference.driving import BLOCK, answer, cold, prompt, tiny_engine
-from tests.inference.models.folders import (
-    CHECKPOINTS,
-    FAMILIES,
-    ModelFolder,
-    golden,
-    published_tensors,
-)
+from tests.inference.models.folders import ModelFolder, published_tensors
 from tests.inference.plain import CloseCall, PlainDecoder, PlainModel
+from tests.paths import CHECKPOINTS
 
 EDITING = {"algorithm": "joint_threshold", "threshold": 0.5, "edit_threshold": 0.4}
 RULES = [

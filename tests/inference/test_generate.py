@@ -11,8 +11,10 @@ import pytest
 from inference.__main__ import main
 from inference.config import Decoding
 from inference.perf_dump import perf_dump, write_perf_dump
+from tests.goldens import STARTER_CASES, golden
 from tests.inference.driving import cold, prompt, tiny_engine
-from tests.inference.models.folders import CHECKPOINTS, ModelFolder, golden
+from tests.inference.models.folders import ModelFolder
+from tests.paths import CHECKPOINTS, ROOT
 
 SDAR = ["--model", str(CHECKPOINTS / "sdar"), "--device", "cpu"]
 
@@ -22,12 +24,12 @@ def flags(settings):
 
 
 def test_the_starter_answers_in_english_and_dumps_its_performance(tmp_path):
-    case = json.loads((CHECKPOINTS.parent / "starter_golden.json").read_text())["cases"][0]
+    case = STARTER_CASES[0]
     path = tmp_path / "new folder" / "dump.json"
     settings = {"model": "starter", "device": "cpu", "prompt": case["messages"][0]["content"]}
     settings |= {"max_new_tokens": case["max_new_tokens"], "perf_dump_path": path}
     command = [sys.executable, "-m", "inference", "generate", *flags(settings)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=CHECKPOINTS.parents[2])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert (done.returncode, done.stdout) == (0, case["output_text"] + "\n"), done.stderr
     assert "Loading weights" in done.stderr
 

@@ -1,21 +1,16 @@
 """The engine against results recorded from the model makers' own code."""
 
-import json
-
 import pytest
 
 from inference.config import CacheConfig, Decoding, EngineConfig
 from inference.engine import Engine
-from tests.conftest import CHECKPOINTS
-
-FAMILIES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/golden.json"))
-STARTER = json.loads((CHECKPOINTS.parent / "starter_golden.json").read_text())["cases"]
+from tests.goldens import FAMILIES, STARTER_CASES, golden
 
 
 def cases_by_block_size(family):
-    golden = json.loads((CHECKPOINTS / family / "golden.json").read_text())
+    recorded = golden(family)
     groups = {}
-    for case in golden.get("absolute_grid_cases", golden["cases"]):
+    for case in recorded.get("absolute_grid_cases", recorded["cases"]):
         groups.setdefault(case["settings"]["block_size"], []).append(case)
     return groups
 
@@ -101,4 +96,4 @@ def test_the_tuned_kernels_fill_a_block_as_the_plain_ones_do(make_engine):
 def test_the_starter_matches_alone_together_and_from_a_warm_cache():
     cache = CacheConfig(page_size=8, device_tokens=2048)
     with Engine(EngineConfig(model="starter", device="cpu", cache=cache)) as engine:
-        check_alone_together_and_warm(engine, STARTER)
+        check_alone_together_and_warm(engine, STARTER_CASES)

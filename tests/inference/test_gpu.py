@@ -10,7 +10,7 @@ from inference.bench.workloads import GREEDY, random_prompts
 from inference.config import CacheConfig, Decoding, EngineConfig
 from inference.engine import Engine
 from inference.loading import load_model
-from tests.inference.test_goldens import STARTER
+from tests.goldens import STARTER_CASES
 
 pytestmark = pytest.mark.gpu
 
@@ -39,7 +39,7 @@ def first_logits(name, prompts, **settings):
 
 @pytest.mark.parametrize("name", ["LLaDA2.0-mini", "SDAR-30B-A3B-Chat", "starter"])
 def test_tuned_logits_are_as_close_to_float32_as_plain_bfloat16_ones(name):
-    prompts = [case["prompt_ids"] for case in STARTER] if name == "starter" else None
+    prompts = [case["prompt_ids"] for case in STARTER_CASES] if name == "starter" else None
     exact = first_logits(name, prompts, dtype="float32")
 
     def distance(**settings):
@@ -67,7 +67,7 @@ def test_graphs_on_and_off_give_the_same_tokens(name):
 
 @pytest.mark.parametrize("attention", ["triton", "flashinfer"])
 def test_the_starter_writes_the_same_english_with_graphs_on_and_off(attention):
-    prompts, texts = [case["prompt_ids"] for case in STARTER], []
+    prompts, texts = [case["prompt_ids"] for case in STARTER_CASES], []
     for graphs in (True, False):
         engine, _ = open_engine("starter", attention=attention, cuda_graphs=graphs)
         with engine:

@@ -5,8 +5,8 @@ import pytest
 
 from inference.config import ALGORITHMS, Decoding
 from tests.inference.driving import BLOCK, answer, cold, prompt, tiny_engine
-from tests.inference.models.folders import CHECKPOINTS
 from tests.inference.plain import PlainModel
+from tests.paths import CHECKPOINTS
 
 WARM = Decoding(max_new_tokens=24, temperature=1, ignore_eos=True, steps=4)
 SAMPLERS = [

@@ -14,7 +14,7 @@ from tests.inference.driving import (
     BLOCK,
     PAGE,
     answer,
-    assert_nothing_is_held,
+    assert_idle,
     cold,
     finish,
     prompt,
@@ -49,7 +49,7 @@ def test_32_prompts_together_equal_their_cold_answers_round_after_round(family):
         expected = [answer(cold(engine, ids, decoding)) for ids in prompts]
         for _ in range(3):
             assert list(map(answer, engine.generate(prompts, decoding))) == expected
-        assert_nothing_is_held(engine)
+        assert_idle(engine)
 
 
 @pytest.mark.parametrize("family", PLAIN_AND_SHIFTED)
@@ -68,7 +68,7 @@ def test_only_final_blocks_are_shared(family):
         assert [answer(request.result) for request in requests] == expected
         assert list(map(answer, again)) == expected
         assert {result.cached_tokens["device"] for result in again} == {PAGE}
-        assert_nothing_is_held(engine)
+        assert_idle(engine)
 
 
 @pytest.mark.parametrize("family", ["llada2_1", "sdar", "fast_dllm_v2"])
@@ -144,7 +144,7 @@ def test_far_more_growth_than_the_pool_holds_finishes_and_what_cannot_fit_is_ref
         assert engine.stats().preemptions > 0
         assert [answer(request.result) for request in requests] == expected
         assert len(whole_pool.result.output_ids) == 64
-        assert_nothing_is_held(engine)
+        assert_idle(engine)
 
 
 def test_a_request_may_fill_the_context_to_its_last_token(roomy):
@@ -235,7 +235,7 @@ def test_200_cancellations_in_every_phase_leave_nothing_held(family, tmp_path):
             assert {request.result.finish_reason for request in requests} == {"cancelled"}
         assert phases == set(Phase) - {Phase.DONE}
         assert list(map(answer, engine.generate(stored, paced(2)))) == expected
-        assert_nothing_is_held(engine)
+        assert_idle(engine)
 
 
 def test_a_deadline_ends_a_running_and_a_waiting_request_but_not_their_neighbour():
@@ -246,7 +246,7 @@ def test_a_deadline_ends_a_running_and_a_waiting_request_but_not_their_neighbour
         engine.step()
         time.sleep(0.3)
         updates = finish(engine)
-        assert_nothing_is_held(engine)
+        assert_idle(engine)
     assert finishing_order(updates)[-1] == patient.id
     reasons = [request.result.finish_reason for request in (patient, running, waiting)]
     assert reasons == ["length", "deadline", "deadline"]

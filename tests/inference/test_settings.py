@@ -6,7 +6,7 @@ from inference.config import CacheConfig, Decoding, EngineConfig
 from inference.errors import CapacityError, InvalidInput
 from inference.loading import load_model
 from inference.sizing import weight_bytes
-from tests.conftest import CHECKPOINTS
+from tests.paths import CHECKPOINTS
 
 PROMPT = list(range(5, 105))
 DECODING = Decoding(max_new_tokens=12, ignore_eos=True)

@@ -5,7 +5,8 @@ import pytest
 from inference.chat_template import ChatTemplate
 from inference.errors import CheckpointError, InvalidInput
 from inference.models.tokenizer_files import load_tokenizer
-from tests.inference.models.folders import FAMILIES, ModelFolder, golden, opened
+from tests.goldens import FAMILIES, golden
+from tests.inference.models.folders import ModelFolder, opened
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -7,15 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
 from appliance.launcher import process
+from tests.paths import ROOT
+from tests.stack.clients import wait_for
 
-ROOT = Path(__file__).parents[2]
 MARK = "LAUNCHER_TEST_MARK"
 
 
@@ -34,14 +33,6 @@ def manage(*arguments, root=ROOT, python=sys.executable, **variables):
         text=True,
         timeout=120,
     )
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.1)
-    return result
 
 
 @contextmanager
@@ -89,7 +80,7 @@ class Up:
             assert match or running, f"up ended without printing {pattern!r}:\n{self.output}"
             return match
 
-        match = wait_until(found, seconds)
+        match = wait_for(found, timeout=seconds)
         return match[match.lastindex or 0]
 
     def child(self, word):

@@ -2,7 +2,6 @@ import os
 import stat
 import subprocess
 
-import psycopg
 import pytest
 import redis
 
@@ -11,7 +10,7 @@ from appliance.launcher.errors import LaunchError
 from appliance.launcher.postgres import Postgres
 from appliance.launcher.programs import find_postgres
 from appliance.launcher.redis import Redis
-from tests.services import private_postgres, private_redis, scratch_database, scratch_redis
+from tests.services import private_postgres, private_redis, query, scratch_database, scratch_redis
 
 
 @pytest.fixture(scope="module")
@@ -19,12 +18,6 @@ def postgres():
     with private_postgres() as server:
         query(server.url, "CREATE TABLE notes AS SELECT 'żółw' AS text")
         yield server
-
-
-def query(url, sql):
-    with psycopg.connect(url) as connection:
-        cursor = connection.execute(sql)
-        return cursor.fetchall() if cursor.description else None
 
 
 def test_postgres_keeps_its_data_through_a_crash(postgres):

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from tests.launcher.harness import ROOT, environment
+from tests.launcher.harness import environment
+from tests.paths import ROOT
 
 TESTS = """
 import pytest

@@ -2,7 +2,7 @@ import re
 import subprocess
 
 from appliance.launcher import process, supervisor
-from tests.launcher.harness import wait_until
+from tests.stack.clients import wait_for
 
 
 class Script:
@@ -23,7 +23,7 @@ def test_a_child_that_keeps_crashing_is_restarted_ever_later(tmp_path, capsys, m
     monkeypatch.setattr(supervisor, "LONGEST_DELAY", 0.04)
     child = Script("echo out of memory; exit 3", tmp_path / "script.log")
     watcher = supervisor.Supervisor([child])
-    wait_until(lambda: watcher.tend() or child.log.read_text().count("\n") >= 5)
+    wait_for(lambda: watcher.tend() or child.log.read_text().count("\n") >= 5)
 
     output = capsys.readouterr().out
     assert re.findall(r"Restarting script in (\S+) s", output)[:4] == [
@@ -39,7 +39,7 @@ def test_a_child_that_keeps_crashing_is_restarted_ever_later(tmp_path, capsys, m
 def test_a_full_log_is_moved_aside(tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "LOG_BYTES", 5)
     child = Script("echo 0123456789; sleep 60", tmp_path / "script.log")
-    wait_until(child.log.read_text)
+    wait_for(child.log.read_text)
     supervisor.Supervisor([child]).tend()
     process.kill(child.process)
     assert (child.log.read_text(), (tmp_path / "script.log.1").read_text()) == ("", "0123456789\n")
@@ -47,6 +47,6 @@ def test_a_full_log_is_moved_aside(tmp_path, monkeypatch):
 
 def test_a_child_that_ignores_the_request_to_stop_is_killed(tmp_path):
     child = Script("trap '' TERM; echo deaf; sleep 60", tmp_path / "script.log")
-    wait_until(child.log.read_text)
+    wait_for(child.log.read_text)
     process.stop([child.process], grace=0.1)
     assert child.process.returncode == -9

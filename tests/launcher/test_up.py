@@ -1,6 +1,5 @@
 """One data folder through its life. Each start is dear, so the tests share two."""
 
-import json
 import re
 import signal
 import stat
@@ -9,9 +8,11 @@ import httpx
 import psutil
 import pytest
 
-from tests.launcher.harness import ROOT, Up, closed_port, manage, wait_until
+from tests.goldens import STARTER_CASES
+from tests.launcher.harness import Up, closed_port, manage
+from tests.stack.clients import wait_for
 
-GOLDEN = json.loads((ROOT / "tests/fixtures/starter_golden.json").read_text())["cases"][0]
+GOLDEN = STARTER_CASES[0]
 
 
 def credentials(up):
@@ -42,7 +43,7 @@ def test_an_unreachable_hub_gets_advice_and_the_credentials_are_shown_anyway(off
 
 def test_kill_9_leaves_no_process(offline_run):
     assert {"postgres", "python"} <= {name.rstrip("0123456789.") for name in offline_run.had}
-    wait_until(lambda: not offline_run.leftovers(), seconds=15)
+    wait_for(lambda: not offline_run.leftovers(), timeout=15)
 
 
 def test_a_killed_up_is_not_taken_for_a_running_one(offline_run):
@@ -54,7 +55,7 @@ def test_a_killed_up_is_not_taken_for_a_running_one(offline_run):
 @pytest.fixture(scope="class")
 def up(offline_run):
     """The same data, in a folder that has moved since."""
-    wait_until(lambda: not offline_run.leftovers())
+    wait_for(lambda: not offline_run.leftovers())
     with Up(offline_run.data.rename(offline_run.data.with_name("moved data"))) as up:
         up.url = up.expect(r"running at (http://127\.0\.0\.1:\d+)/")
         yield up
@@ -117,8 +118,8 @@ class TestTheNextRun:
                 return {}
 
         with client(up.url, credentials(up)[1]) as api:
-            job = wait_until(lambda: ask("POST", "/api/jobs", json=body))
-            wait_until(lambda: ask("GET", f"/api/jobs/{job['id']}").get("status") == "succeeded")
+            job = wait_for(lambda: ask("POST", "/api/jobs", json=body))
+            wait_for(lambda: ask("GET", f"/api/jobs/{job['id']}").get("status") == "succeeded")
             assert ask("GET", f"/api/jobs/{job['id']}")["text"] == "The capital of France is Paris."
 
     def test_ctrl_c_leaves_no_process(self, up):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher.harness import ROOT, manage
+from tests.launcher.harness import manage
+from tests.paths import ROOT
 
 SYSTEM_PYTHON = Path(sys.executable).resolve()
 

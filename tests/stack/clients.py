@@ -5,11 +5,11 @@ import json
 import time
 from contextlib import contextmanager
 from html.parser import HTMLParser
-from pathlib import Path
 
 import httpx
 
-CHECKPOINTS = Path(__file__).parents[1] / "fixtures" / "checkpoints"
+from tests.paths import CHECKPOINTS
+
 TINY = CHECKPOINTS / "sdar"
 FINISHED = ("succeeded", "failed", "cancelled")
 # For a tiny model: a job of some seconds, filling one token a pass.
@@ -116,9 +116,6 @@ class Api(httpx.Client):
 
         return wait_for(ready, lambda engines: len(engines) >= workers, timeout=300)
 
-    def wait_unloaded(self, name):
-        wait_for(lambda: self.model(name)["engines"] == [])
-
     def wait_failed(self, name):
         """Returns the error."""
         model = wait_for(lambda: self.model(name), lambda model: model["status"] == "failed")
@@ -142,10 +139,17 @@ class Console(httpx.Client):
         page = self.get(path).raise_for_status()
         fields = _Fields()
         fields.feed(page.text)
-        data = fields.values | {"csrfmiddlewaretoken": self.cookies["maskfall_csrf"]} | changes
-        return self.post(
-            path, data={name: value for name, value in data.items() if value is not None}
-        )
+        data = fields.values | changes
+        return self.post_form(path, {name: data[name] for name in data if data[name] is not None})
+
+    def post_form(self, path, data, files=None):
+        """Posts just this and the CSRF token, whether or not a page offers such a form."""
+        token = {"csrfmiddlewaretoken": self.cookies["maskfall_csrf"]}
+        return self.post(path, data=data | token, files=files)
+
+    def post_json(self, path, body=None):
+        """As the console's scripts do."""
+        return self.post(path, json=body, headers={"X-CSRFToken": self.cookies["maskfall_csrf"]})
 
 
 class _Fields(HTMLParser):

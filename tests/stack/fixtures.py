@@ -83,3 +83,14 @@ def console(stack):
     """A client that is logged in to the console as admin."""
     with stack.console("admin", stack.password) as client:
         yield client
+
+
+@pytest.fixture
+def reader(stack):
+    """A client that is logged in to the console as `reader`, who may only look."""
+    from django.contrib.auth.models import User
+
+    if not User.objects.filter(username="reader").exists():
+        User.objects.create_user("reader", password="only looking", is_staff=True)
+    with stack.console("reader", "only looking") as client:
+        yield client

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,11 +12,12 @@ from pathlib import Path
 import httpx
 
 from appliance.launcher import process
+from tests.paths import FIXTURES, ROOT
+from tests.services import free_port
 from tests.stack.clients import Api, Console, wait_for
 
-ROOT = Path(__file__).parents[2]
 ROOTS = {
-    "MASKFALL_MODEL_ROOTS": f"{ROOT / 'tests/fixtures'},{tempfile.gettempdir()}",
+    "MASKFALL_MODEL_ROOTS": f"{FIXTURES},{tempfile.gettempdir()}",
     "MASKFALL_STORAGE_ROOTS": tempfile.gettempdir(),
 }
 
@@ -76,8 +76,7 @@ class Stack:
         self.manage("migrate")
         first_use = json.loads(self.manage("bootstrap").stdout)
         self.password, self.key = first_use["admin_password"], first_use["api_key"]
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.api = self.client(self.key)
         self.web = self.start("web", "web", "--port", str(port))

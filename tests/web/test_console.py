@@ -19,14 +19,6 @@ def element(page, name):
     return html.unescape(re.search(f'id="{name}">(.*?)</p>', page.text, re.DOTALL)[1])
 
 
-@pytest.fixture(scope="module")
-def reader(stack):
-    """A member of staff who may only look."""
-    User.objects.create_user("reader", password="only-looking", is_staff=True)
-    with stack.console("reader", "only-looking") as client:
-        yield client
-
-
 def test_the_console_asks_for_a_login(stack):
     with stack.client(None) as client:
         for path in ("/", "/appliance/job/add/", "/appliance/job/1/perf_dump/"):
@@ -194,7 +186,6 @@ def test_a_reader_holds_no_permission_but_to_view_the_appliance(reader):
 
 def test_a_reader_who_posts_a_change_is_refused(api, reader):
     model, worker = ModelConfig.objects.get(name="tiny").pk, Worker.objects.get(name="main").pk
-    data = {"csrfmiddlewaretoken": reader.cookies["maskfall_csrf"], "step": "unload"}
     for path in (
         f"/appliance/modelconfig/{model}/serve/",
         f"/appliance/modelconfig/{model}/change/",
@@ -206,7 +197,7 @@ def test_a_reader_who_posts_a_change_is_refused(api, reader):
         "/auth/user/add/",
         "/estimate/",
     ):
-        assert reader.post(path, data=data).status_code == 403, path
+        assert reader.post_form(path, {"step": "unload"}).status_code == 403, path
     assert api.run()
 
 

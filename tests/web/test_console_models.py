@@ -7,7 +7,8 @@ from inference import sizing
 from inference.models.describe import choose_family
 from inference.models.families import FAMILIES
 from inference.models.files import JsonFile
-from tests.stack.clients import CHECKPOINTS, TINY, wait_for
+from tests.paths import CHECKPOINTS
+from tests.stack.clients import TINY, wait_for
 
 GIB = 2**30
 SLOW = {"max_tokens": 120, "ignore_eos": True, "threshold": 1}
@@ -18,8 +19,7 @@ def page_of(name):
 
 
 def serve(console, name, step, **fields):
-    data = {"csrfmiddlewaretoken": console.cookies["maskfall_csrf"], "step": step, **fields}
-    return console.post(f"{page_of(name)}serve/", data=data).raise_for_status()
+    return console.post_form(f"{page_of(name)}serve/", {"step": step, **fields}).raise_for_status()
 
 
 def test_a_model_added_edited_and_deleted_here_is_followed_by_the_worker(api, console):

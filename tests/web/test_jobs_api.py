@@ -4,9 +4,11 @@ import shutil
 
 import pytest
 
-from tests.stack.clients import CHECKPOINTS, LONG, TINY, wait_for
+from tests.goldens import golden
+from tests.paths import CHECKPOINTS
+from tests.stack.clients import LONG, TINY, wait_for
 
-CASES = json.loads((TINY / "golden.json").read_text())["cases"]
+CASES = golden(TINY.name)["cases"]
 VOCAB_SIZE, CONTEXT = 288, 4096
 
 

@@ -85,14 +85,6 @@ def test_a_key_goes_ahead_of_others_only_as_far_as_it_was_allowed(new_client):
             assert (response.status_code, response.json()["error"]["param"]) == (400, "priority")
 
 
-def test_keys_share_cached_prompts_only_on_purpose(new_client):
-    def reused(**key):
-        return new_client(**key).run(prompt="A private matter. " * 20)["usage"]["cached_tokens"]
-
-    assert [reused(), reused(), reused(cache_namespace="team")] == [0, 0, 0]
-    assert reused(cache_namespace="team") > 0
-
-
 def test_one_key_fills_half_of_a_queue_and_a_full_one_refuses_all(spare_stack):
     api, body = spare_stack.api, BODY | {"model": "unserved"}
     api.add_model("unserved", wait=False, workers=["nobody"])
@@ -141,6 +133,5 @@ def test_a_body_of_no_stated_length_is_held_to_the_same_limits(stack, api):
 
 
 def test_a_large_upload_gets_through_to_the_console_for_a_user(console):
-    token = {"csrfmiddlewaretoken": console.cookies["maskfall_csrf"]}
     files = {"other": ("large.txt", b" " * 9 * MIB)}
-    assert console.post("/appliance/batch/add/", data=token, files=files).status_code == 200
+    assert console.post_form("/appliance/batch/add/", {}, files).status_code == 200

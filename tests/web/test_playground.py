@@ -4,7 +4,6 @@ import os
 import subprocess
 
 import pytest
-from django.contrib.auth.models import User
 
 from appliance.models import Job
 from web.console.playground_snippets import KEY_VARIABLE
@@ -13,9 +12,7 @@ AWKWARD = 'it\'s "$HOME" `id` $(id) !! \\n\\\nEOF\n\'\'\' """ {x} %s\t\x1b\x7f\u
 
 
 def send(client, **body):
-    headers = {"X-CSRFToken": client.cookies["maskfall_csrf"]}
-    body = {"model": "tiny", "max_tokens": 8} | body
-    return client.post("/playground/jobs/", json=body, headers=headers)
+    return client.post_json("/playground/jobs/", {"model": "tiny", "max_tokens": 8} | body)
 
 
 @pytest.mark.parametrize(
@@ -50,11 +47,7 @@ def test_a_call_that_cannot_run_is_refused_with_the_reason(console, add_model):
         assert (refusal.status_code, reason in refusal.json()["error"]["message"]) == (status, True)
 
 
-def test_a_read_only_user_sees_the_playground_but_can_neither_send_nor_stop(stack, api):
-    name = api.unique("viewer")
-    User.objects.create_user(name, password="only looking", is_staff=True)
-    with stack.console(name, "only looking") as viewer:
-        assert "read-only" in viewer.get("/playground/").text
-        assert send(viewer, prompt="Water").status_code == 403
-        headers = {"X-CSRFToken": viewer.cookies["maskfall_csrf"]}
-        assert viewer.post("/playground/jobs/1/stop/", headers=headers).status_code == 403
+def test_a_read_only_user_sees_the_playground_but_can_neither_send_nor_stop(reader):
+    assert "read-only" in reader.get("/playground/").text
+    assert send(reader, prompt="Water").status_code == 403
+    assert reader.post_json("/playground/jobs/1/stop/").status_code == 403

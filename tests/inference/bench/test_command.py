@@ -9,7 +9,7 @@ from inference.bench.synthetic import synthetic_model, write_checkpoint
 from inference.cache.config import EVICTION_POLICIES
 from inference.config import EngineConfig
 from inference.loading import load_model
-from tests.conftest import CHECKPOINTS
+from tests.paths import CHECKPOINTS
 
 TINY = EngineConfig(model="tiny", device="cpu")
 

@@ -8,7 +8,7 @@ from inference.cache.storage.folder import FolderStore
 from inference.config import CacheConfig, Decoding, EngineConfig
 from inference.engine import Engine
 from inference.loading import load_model
-from tests.conftest import CHECKPOINTS
+from tests.paths import CHECKPOINTS
 
 PAGE = 8
 # Sampled, with a seed: a greedy answer of a tiny model often survives a wrong page.
@@ -55,16 +55,6 @@ def ask(engine, tokens, **options):
 
 def hits(device=0, host=0, storage=0):
     return {"device": device * PAGE, "host": host * PAGE, "storage": storage * PAGE}
-
-
-def assert_idle(engine):
-    engine.cache.drain()
-    engine.cache.check()
-    stats = engine.stats().cache
-    assert stats["storage"]["backlog_tokens"] == 0
-    for tier in ("device", "host"):
-        assert stats[tier]["pinned_tokens"] == 0
-        assert stats[tier]["used_tokens"] == stats[tier]["cached_tokens"]
 
 
 def page_files(folder):

@@ -1,6 +1,5 @@
 """KV events, as a subscriber on a real socket sees them."""
 
-import socket
 from itertools import count, dropwhile
 
 import msgpack
@@ -10,14 +9,14 @@ import zmq
 from inference.cache.config import CacheConfig, events_address
 from inference.errors import InvalidInput
 from tests.inference.cache.support import PAGE, ask, prompt, start
+from tests.services import free_port
 
 CLEARED = {"type": "AllBlocksCleared"}
 
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
+    return str(free_port())
 
 
 def test_a_subscriber_learns_which_tier_holds_which_page(port, stored):

@@ -14,12 +14,10 @@ from inference.cache import writer
 from inference.cache.config import WRITE_POLICIES
 from inference.cache.storage import jobs, mover
 from inference.engine import Engine
-from tests.conftest import CHECKPOINTS
 from tests.inference.cache.support import (
     DECODING,
     PAGE,
     ask,
-    assert_idle,
     assert_reachable,
     cold,
     engine_config,
@@ -28,6 +26,8 @@ from tests.inference.cache.support import (
     prompt,
     start,
 )
+from tests.inference.driving import assert_idle
+from tests.paths import CHECKPOINTS, ROOT
 from tests.services import private_redis
 
 
@@ -94,7 +94,7 @@ def test_a_new_process_hits_and_counts_the_old_files_toward_the_cap(stored, tmp_
     output = subprocess.check_output(
         [sys.executable, "-c", code, f"{stored['storage_url']}?max_size={cap}"],
         env=os.environ | {"PYTHONHASHSEED": "12345"},
-        cwd=CHECKPOINTS.parents[2],
+        cwd=ROOT,
     )
     assert json.loads(output) == [3 * PAGE, 0]
     assert sum(path.stat().st_size for path in page_files(tmp_path)) <= cap

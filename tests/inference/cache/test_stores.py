@@ -22,6 +22,7 @@ from inference.cache.storage.store import open_store
 from inference.cache.storage.url import parse_storage_url
 from inference.errors import InvalidInput
 from tests.inference.cache.support import ask, assert_reachable, hits, page_files, prompt, start
+from tests.paths import ROOT
 from tests.services import private_redis
 
 OURS, THEIRS = "0123456789abcdef" * 2, "f" * 32
@@ -75,8 +76,7 @@ def test_mooncake_keeps_records_and_serves_an_engine():
     if not shutil.which("unshare") or subprocess.call([*isolated, "sh", "true"]):
         pytest.skip("needs unshare, ip, and leave to make a network namespace")
     code = f"import {__name__} as tests; tests.use_mooncake()"
-    root = Path(__file__).parents[3]
-    subprocess.run([*isolated, "sh", sys.executable, "-c", code], check=True, timeout=120, cwd=root)
+    subprocess.run([*isolated, "sh", sys.executable, "-c", code], check=True, timeout=120, cwd=ROOT)
 
 
 def use_mooncake():

@@ -15,7 +15,6 @@ from tests.inference.cache.support import (
     DECODING,
     PAGE,
     ask,
-    assert_idle,
     cold,
     engine_config,
     hits,
@@ -23,6 +22,7 @@ from tests.inference.cache.support import (
     prompt,
     start,
 )
+from tests.inference.driving import assert_idle
 
 
 @pytest.fixture

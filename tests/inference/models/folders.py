@@ -10,13 +10,7 @@ from safetensors.torch import load_file, save_file
 from inference.config import EngineConfig
 from inference.models.checkpoint import open_checkpoint
 from inference.models.weights import WeightReader
-from tests.conftest import CHECKPOINTS
-
-FAMILIES = sorted(folder.name for folder in CHECKPOINTS.iterdir())
-
-
-def golden(family):
-    return json.loads((CHECKPOINTS / family / "golden.json").read_text())
+from tests.paths import CHECKPOINTS
 
 
 def opened(family, **settings):

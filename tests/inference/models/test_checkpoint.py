@@ -8,7 +8,9 @@ import torch
 from inference.config import Decoding, EngineConfig
 from inference.errors import CheckpointError, InvalidInput
 from inference.models.checkpoint import open_checkpoint
-from tests.inference.models.folders import CHECKPOINTS, FAMILIES, golden, opened, published_tensors
+from tests.goldens import FAMILIES, golden
+from tests.inference.models.folders import opened, published_tensors
+from tests.paths import CHECKPOINTS, ROOT
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -160,9 +162,7 @@ def test_a_prompt_can_be_checked_without_weights_or_torch(copy_of):
         "assert 'torch' not in sys.modules"
     )
     folder = copy_of("llada2").remove("model*")
-    subprocess.run(
-        [sys.executable, "-c", script, folder.path], check=True, cwd=CHECKPOINTS.parents[2]
-    )
+    subprocess.run([sys.executable, "-c", script, folder.path], check=True, cwd=ROOT)
 
 
 def test_the_fingerprint_is_the_same_in_any_folder_and_release(copy_of):

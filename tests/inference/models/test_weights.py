@@ -9,7 +9,9 @@ from safetensors.torch import save_file
 from inference.errors import CheckpointError
 from inference.models.layout import tensor_shapes
 from inference.models.weights import WeightReader
-from tests.inference.models.folders import CHECKPOINTS, FAMILIES, opened, published_tensors
+from tests.goldens import FAMILIES
+from tests.inference.models.folders import opened, published_tensors
+from tests.paths import CHECKPOINTS
 
 Q = "model.layers.0.self_attn.q_proj"
 DOWN = "model.layers.1.mlp.down_proj"

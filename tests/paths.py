@@ -1,0 +1,5 @@
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+CHECKPOINTS = FIXTURES / "checkpoints"
