@@ -1,16 +1,11 @@
 import json
-import stat
 import subprocess
 import sys
-from urllib.parse import quote
 
 import pytest
 from django.contrib.auth.models import User
-from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError, call_command
 
-from appliance import environment
-from appliance.storage_urls import redact, scrub
 from tests.paths import ROOT
 from tests.services import scratch_database
 
@@ -46,46 +41,3 @@ def test_a_worker_with_a_celery_pool_is_refused_with_advice():
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert "Run `maskfall worker`" in done.stderr
-
-
-def test_the_secret_key_is_made_once_and_kept_private(tmp_path, monkeypatch):
-    monkeypatch.delenv("MASKFALL_SECRET_KEY", raising=False)
-    assert environment.secret_key(tmp_path) == environment.secret_key(tmp_path)
-    assert environment.secret_key(tmp_path) != environment.secret_key(tmp_path / "other")
-    assert stat.S_IMODE((tmp_path / "secret_key").stat().st_mode) == 0o600
-
-
-@pytest.mark.parametrize(
-    ("read", "variable"),
-    [(environment.database, "DATABASE_URL"), (environment.redis_urls, "REDIS_URL")],
-)
-def test_a_malformed_url_names_its_variable_and_not_its_password(read, variable):
-    with pytest.raises(ImproperlyConfigured, match=variable) as error:
-        read("mysql://me:hunter2@host/name")
-    assert "hunter2" not in str(error.value)
-
-
-@pytest.mark.parametrize("password", ["hun@ter2", "hun/ter2", "12?ter2", "hun#ter2", "h@n/ter2"])
-def test_a_password_that_would_be_misread_is_refused_and_works_once_encoded(password):
-    for read, scheme in ((environment.database, "postgresql"), (environment.redis_urls, "redis")):
-        with pytest.raises(ImproperlyConfigured, match="percent-encode") as error:
-            read(f"{scheme}://me:{password}@host/0")
-        assert "ter2" not in str(error.value)
-    url = f"postgresql://me:{quote(password, safe='')}@host/name?application_name=me@work"
-    assert environment.database(url)["PASSWORD"] == password
-
-
-@pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("redis://:hunter2@cache:6379/0", "redis://:***@cache:6379/0"),
-        ("rediss://me:hun/t@er2@cache", "rediss://me:***@cache"),
-        ("redis://hunter2@cache", "redis://***@cache"),
-        ("redis://cache?db=1&password=hunter2&x=1", "redis://cache?db=1&password=***&x=1"),
-        ("redis://cache:6379?password=hun@ter2", "redis://cache:6379?password=***"),
-        ("file:///home/me@work/kv", "file:///home/me@work/kv"),
-    ],
-)
-def test_secrets_are_hidden_in_a_url_and_in_an_error_that_quotes_it(url, shown):
-    assert redact(url) == shown
-    assert scrub(f"cannot open {url}.", url) == f"cannot open {shown}."

@@ -1,16 +1,8 @@
 import pytest
 
-from tests.batches.support import Batches
 from tests.stack.orm import set_up_django
 
 set_up_django()
-
-
-@pytest.fixture
-def batches(api):
-    """With the administrator's key. Whatever a test leaves running is cancelled."""
-    with Batches(api) as client:
-        yield client
 
 
 @pytest.fixture

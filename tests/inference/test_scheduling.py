@@ -251,3 +251,13 @@ def test_a_deadline_ends_a_running_and_a_waiting_request_but_not_their_neighbour
     reasons = [request.result.finish_reason for request in (patient, running, waiting)]
     assert reasons == ["length", "deadline", "deadline"]
     assert waiting.result.output_ids == []
+
+
+def test_a_closed_engine_says_so(make_engine):
+    engine = make_engine()
+    request = engine.submit(prompt(100), paced(2))
+    engine.step()
+    engine.close()
+    assert request.result.finish_reason == "cancelled"
+    with pytest.raises(RuntimeError, match="closed"):
+        engine.generate([prompt(100)])

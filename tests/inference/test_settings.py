@@ -65,34 +65,3 @@ def test_a_setting_that_cannot_work_is_named(make_engine, settings, field):
 def test_a_pool_too_big_for_the_machine_is_refused_with_the_numbers(make_engine):
     with pytest.raises(CapacityError, match=r"2147483616 tokens needs 4096\.00 GiB, but cpu has"):
         make_engine(cache=CacheConfig(device_tokens=2**31 - 1))
-
-
-def test_a_draft_shows_masks_turning_into_the_tokens_of_the_answer(make_engine):
-    engine = make_engine(block_size=8)
-    request = engine.submit([5, 6, 7], Decoding(max_new_tokens=5, algorithm="static"))
-    drafts = []
-    while engine.busy:
-        engine.step()
-        drafts.append(engine.draft(request.id))
-    answer = request.result.output_ids
-    assert [draft.count(None) for draft in drafts[:-1]] == [5, 4, 3, 2, 1]
-    assert all(token in (None, final) for token, final in zip(drafts[-2], answer, strict=True))
-    assert drafts[-1] is None
-
-
-def test_a_closed_engine_says_so(make_engine):
-    engine = make_engine()
-    request = engine.submit(PROMPT, DECODING)
-    engine.step()
-    engine.close()
-    assert request.result.finish_reason == "cancelled"
-    with pytest.raises(RuntimeError, match="closed"):
-        engine.generate([PROMPT])
-
-
-def test_a_host_tier_smaller_than_the_running_requests_is_not_churned(make_engine):
-    engine = make_engine(cache=CacheConfig(page_size=4, device_tokens=1024, host_tokens=64))
-    prompts = [[first] * 40 for first in range(4)]
-    engine.generate(prompts, Decoding(max_new_tokens=24, algorithm="static", ignore_eos=True))
-    tiers = engine.stats().cache
-    assert 64 <= tiers["host"]["written_tokens"] <= tiers["device"]["cached_tokens"]

@@ -91,3 +91,16 @@ def test_an_emoji_split_over_two_blocks_and_markers_within_one_arrive_whole(sayi
         _, cut = streamed(engine, replace(recital[0], max_new_tokens=9))
     assert deltas == ["abcdef", "😀ghijkl", "m<think>nop</think>qr"]
     assert cut.text == "abcdef"
+
+
+def test_a_draft_shows_masks_turning_into_the_tokens_of_the_answer(make_engine):
+    engine = make_engine(block_size=8)
+    request = engine.submit([5, 6, 7], Decoding(max_new_tokens=5, algorithm="static"))
+    drafts = []
+    while engine.busy:
+        engine.step()
+        drafts.append(engine.draft(request.id))
+    answer = request.result.output_ids
+    assert [draft.count(None) for draft in drafts[:-1]] == [5, 4, 3, 2, 1]
+    assert all(token in (None, final) for token, final in zip(drafts[-2], answer, strict=True))
+    assert drafts[-1] is None

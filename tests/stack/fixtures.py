@@ -94,3 +94,12 @@ def reader(stack):
         User.objects.create_user("reader", password="only looking", is_staff=True)
     with stack.console("reader", "only looking") as client:
         yield client
+
+
+@pytest.fixture
+def batches(api):
+    """With the administrator's key. Whatever a test leaves running is cancelled."""
+    from tests.batches.support import Batches
+
+    with Batches(api) as client:
+        yield client

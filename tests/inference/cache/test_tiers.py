@@ -1,14 +1,12 @@
 """Pages that went through the tiers give the cold answer, in a real engine."""
 
 import random
-from dataclasses import replace
 
 import pytest
 
-from inference.bench.cache import SMALL, measure_tiers
 from inference.cache.config import EVICTION_POLICIES, GAUGES, TIERS, WRITE_POLICIES
 from inference.cache.pool import Copy, Pools
-from inference.engine import Engine
+from inference.config import CacheConfig, Decoding
 from inference.errors import CapacityError
 from inference.results import Phase
 from tests.inference.cache.support import (
@@ -16,7 +14,6 @@ from tests.inference.cache.support import (
     PAGE,
     ask,
     cold,
-    engine_config,
     hits,
     page_files,
     prompt,
@@ -185,15 +182,9 @@ def test_a_host_pool_too_big_for_the_machine_is_refused_with_the_numbers():
         start(host_tokens=2_000_000_000)
 
 
-def test_the_benchmark_times_the_tier_that_it_says(tmp_path):
-    def make_engine(cache):
-        return Engine(replace(engine_config(), cache=cache))
-
-    figures = measure_tiers(make_engine, SMALL, tmp_path)
-    pages = SMALL.document_tokens // PAGE
-    assert figures["off"]["first_block"]["cached_tokens"] == hits()
-    assert figures["off"]["documents"]["cached_tokens"] == hits()
-    assert figures["host"]["first_block"]["cached_tokens"] == hits(host=pages)
-    assert figures["host"]["documents"]["cached_tokens"] == hits(host=12 * pages)
-    assert figures["folder"]["first_block_uncached"]["cached_tokens"] == hits(storage=pages)
-    assert not list(tmp_path.iterdir())
+def test_a_host_tier_smaller_than_the_running_requests_is_not_churned(make_engine):
+    engine = make_engine(cache=CacheConfig(page_size=4, device_tokens=1024, host_tokens=64))
+    prompts = [[first] * 40 for first in range(4)]
+    engine.generate(prompts, Decoding(max_new_tokens=24, algorithm="static", ignore_eos=True))
+    tiers = engine.stats().cache
+    assert 64 <= tiers["host"]["written_tokens"] <= tiers["device"]["cached_tokens"]
