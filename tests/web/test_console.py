@@ -74,7 +74,7 @@ def test_a_finished_job_is_retried_with_its_seed_and_an_erased_one_is_not(api, c
     path = f"/appliance/job/{job['id']}/change/"
     again = api.wait({"id": int(console.send_form(path, retry="").url.path.split("/")[3])})
     assert again["id"] > job["id"]
-    assert again["text"] == job["text"]
+    assert (again["options"]["seed"], again["text"]) == (job["options"]["seed"], job["text"])
 
     Job.objects.filter(pk=job["id"]).update(erased_at=Now(), input={}, text="")
     page = console.send_form(path, retry="")

@@ -27,6 +27,7 @@ def test_a_retry_is_a_new_job_with_the_same_seed_and_cache(new_client):
     first = client.run(prompt="Rain on the river. " * 20, temperature=1, cache_salt="a", timeout=60)
     again = client.wait(client.ok("POST", f"/api/jobs/{first['id']}/retry"))
     assert (again["retry_of"], again["text"]) == (first["id"], first["text"])
+    assert again["options"]["seed"] == first["options"]["seed"]
     assert again["usage"]["cached_tokens"] > 0 and again["deadline"] > first["deadline"]
 
 

@@ -45,7 +45,7 @@ def test_the_bookkeeping_and_the_settings_import_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-# Seven pages, used so that each policy has a different one to evict.
+# Seven pages, used so that no other policy evicts the one that lru does.
 HISTORY = [1, 2, 2, 2, 3, 3, 4, 5, 5, 6, 6, 7, 7, 1, 6]
 VICTIMS = {"lru": 2, "fifo": 1, "filo": 7, "mru": 6, "lfu": 4, "slru": 4, "priority": 5}
 
@@ -62,12 +62,11 @@ def replay(world):
 
 @pytest.mark.parametrize("write", WRITE_POLICIES)
 @pytest.mark.parametrize("policy", EVICTION_POLICIES)
-def test_each_policy_evicts_a_different_page_than_lru(policy, write):
+def test_each_policy_evicts_the_page_that_its_rule_names(policy, write):
     world = World(7, 16, eviction_policy=policy.upper(), write_policy=write)
     replay(world)
     world.serve(pages(8))
     assert evicted(world) == [VICTIMS[policy]]
-    assert policy == "lru" or VICTIMS[policy] != VICTIMS["lru"]
 
 
 @pytest.mark.parametrize("policy", EVICTION_POLICIES)
@@ -217,7 +216,7 @@ def test_a_request_waits_for_a_prefix_that_another_is_encoding():
 
 
 @pytest.mark.parametrize("mishap", ["released", "out of room", "idle", "less urgent"])
-def test_it_does_not_wait_for_one_that_is(mishap):
+def test_a_request_does_not_wait_for_an_encoder_that_is_gone_stuck_or_less_urgent(mishap):
     world = World(4)
     first = world.admit(pages(1, 2))
     second = world.lease(pages(1, 2), priority=mishap == "less urgent")
