@@ -94,10 +94,12 @@ def test_new_policies_take_effect_without_losing_the_cache(api, add_model):
     )
 
 
-def test_a_new_size_drains_and_reloads_and_storage_carries_the_pages_over(api, tiered):
+def test_a_new_size_drains_and_reloads_and_storage_carries_the_pages_over(stack, api, tiered):
     cold = api.run(tiered, prompt=PROMPT)
-    running = api.wait(api.submit(tiered, **LONG | {"max_tokens": 400}), "running")
-    change(api, tiered, device_tokens=2048)
+    with stack.roles["main"].slowed():
+        running = api.wait(api.submit(tiered, **LONG | {"max_tokens": 200}), "running")
+        change(api, tiered, device_tokens=2048)
+        wait_for(lambda: api.model(tiered)["engines"][0]["state"] == "draining")
     warm = api.run(tiered, prompt=PROMPT)
     assert (hits(warm), warm["output_ids"]) == ({"storage": SHARED}, cold["output_ids"])
     running = api.job(running)

@@ -9,6 +9,7 @@ from appliance.models import Job
 from appliance.models.job import UNFINISHED
 from tests.appliance.support import enqueue, metric
 from tests.stack.clients import LONG, wait_for
+from tests.stack.processes import PATIENT
 
 MODEL = "fleet"
 WORKERS = ["main", "second", "third"]
@@ -17,9 +18,7 @@ PREFIX = 64
 
 @pytest.fixture(scope="module", autouse=True)
 def fleet(stack, tmp_path_factory):
-    # An empty value is the same as none: these two have only the servers' addresses to go by.
-    unset = {name: "" for name in stack.env if name.startswith("MASKFALL_")}
-    others = [stack.start_worker(name, **unset) for name in WORKERS[1:]]
+    others = [stack.start_worker(name, **PATIENT) for name in WORKERS[1:]]
     cache = {
         "host_tokens": 8192,
         "storage_url": tmp_path_factory.mktemp("store").as_uri(),
@@ -91,9 +90,12 @@ def test_draining_a_worker_for_an_upgrade_loses_nothing_and_runs_nothing_twice(s
     def submit(count):
         return [api.submit(MODEL, **LONG | {"max_tokens": 150})["id"] for _ in range(count)]
 
-    sent = submit(1)
-    while not Job.objects.filter(status="running", worker="second").exists():
-        sent += submit(1)
+    def second_has_a_job():
+        sent.extend(submit(1))
+        return Job.objects.filter(status="running", worker="second").exists()
+
+    sent = []
+    wait_for(second_has_a_job)
     drain("second")
     later = submit(10)
     wait_for(lambda: worker_status(api, "second") == "drained")
@@ -101,6 +103,8 @@ def test_draining_a_worker_for_an_upgrade_loses_nothing_and_runs_nothing_twice(s
 
     second = stack.roles["second"]
     assert second.stop() == 0
+    # An empty value is the same as none: it comes back with only the servers' addresses to go by.
+    second.env |= {name: "" for name in second.env if name.startswith("MASKFALL_")}
     second.start()
     later += submit(10)
     wait_for(

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 from django.conf import settings
 from django.db import connection
+from django.test import override_settings
 from django.utils import timezone
 
 from appliance import jobs
@@ -52,6 +53,15 @@ def test_jobs_are_claimed_by_priority_and_then_by_age(model):
     assert claim(model, above=5) == []
     assert claim(model, 2) == [(urgent, 1), (old, 1)]
     assert claim(model) == [(new, 1)]
+
+
+@override_settings(HEAD_START_SECONDS=600)
+def test_a_job_routed_to_another_worker_is_claimed_only_after_that_ones_head_start(model):
+    job = submit(model)
+    Job.objects.filter(pk=job).update(preferred_worker="other")
+    assert claim(model) == []
+    Job.objects.filter(pk=job).update(created_at=timezone.now() - timedelta(hours=1))
+    assert claim(model) == [(job, 1)]
 
 
 def test_workers_that_claim_at_once_never_share_a_job(model):

@@ -6,6 +6,18 @@ from tests.services import private_postgres, private_redis
 from tests.stack.clients import LONG, wait_for
 from tests.stack.processes import Stack
 
+# Without Postgres, nothing else shows that the engine has ended a job.
+LOG_RESULTS = """
+from inference.engine import Engine
+def logged(engine, step=Engine.step):
+    updates = step(engine)
+    for update in updates:
+        if update.result:
+            print(f"result of {update.request_id}", flush=True)
+    return updates
+Engine.step = logged
+"""
+
 
 @pytest.fixture(scope="module")
 def servers():
@@ -29,7 +41,7 @@ def api(own_stack):
 @pytest.fixture
 def worker(own_stack, api):
     if "only" not in own_stack.roles:
-        own_stack.start_worker("only", MASKFALL_LEASE_SECONDS=4)
+        own_stack.start_worker("only", brake=True, prelude=LOG_RESULTS, MASKFALL_LEASE_SECONDS=4)
         api.add_model("tiny")
     return own_stack.roles["only"]
 
@@ -74,11 +86,16 @@ def test_without_redis_a_worker_polls_and_shows_as_unhealthy_until_it_consumes_a
 
 def test_a_result_made_while_postgres_is_down_is_kept_until_it_is_back(servers, api, worker):
     postgres, _ = servers
-    job = api.wait(api.submit(**LONG | {"max_tokens": 500}), "running")
-    postgres.stop()
+    with worker.slowed():
+        job = api.wait(api.submit(**LONG | {"max_tokens": 200}), "running")
+        postgres.stop()
     response = api.get(f"/api/jobs/{job['id']}")
     assert (response.status_code, response.json()["error"]["code"]) == (503, "database_unavailable")
     assert api.get("/healthz").is_success
+    wait_for(
+        lambda: worker.log.read_text().partition(f"result of {job['id']}.1")[2],
+        lambda since: "Postgres is unreachable" in since,
+    )
     postgres.start()
     wait_for(lambda: api.get("/readyz").is_success)
     job = api.wait(job)

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 from django.db.models import F
+from django.test import override_settings
 
 from appliance.errors import Conflict
 from appliance.launcher.supervisor import Supervisor
@@ -12,7 +13,7 @@ from appliance.worker.device import find_device
 from appliance.worker.presence import Presence
 from tests.stack.clients import LONG, wait_for
 
-MEDIUM = LONG | {"max_tokens": 500, "temperature": 1}
+MEDIUM = LONG | {"max_tokens": 200, "temperature": 1}
 
 
 @pytest.fixture
@@ -31,12 +32,13 @@ def lost_attempts(job):
 def test_sigterm_finishes_running_jobs_takes_no_more_and_a_second_hands_back_the_rest(
     api, add_model, start_worker, name
 ):
-    worker = start_worker(name, MASKFALL_DRAIN_SECONDS=600)
+    worker = start_worker(name, brake=True, MASKFALL_DRAIN_SECONDS=600)
     model = add_model(workers=[name])
-    long, short = (api.wait(api.submit(model, **job), "running") for job in (LONG, MEDIUM))
-    worker.process.terminate()
-    wait_for(lambda: api.ok("GET", f"/api/workers/{name}")["status"] == "draining")
-    late = api.submit(model)
+    with worker.slowed():
+        long, short = (api.wait(api.submit(model, **job), "running") for job in (LONG, MEDIUM))
+        worker.process.terminate()
+        wait_for(lambda: api.ok("GET", f"/api/workers/{name}")["status"] == "draining")
+        late = api.submit(model)
     assert api.wait(short)["status"] == "succeeded"
 
     assert worker.stop() == 0
@@ -47,10 +49,11 @@ def test_sigterm_finishes_running_jobs_takes_no_more_and_a_second_hands_back_the
 
 
 def test_a_killed_worker_comes_back_to_its_models_and_jobs(api, add_model, start_worker, name):
-    worker = start_worker(name)
+    worker = start_worker(name, brake=True)
     model = add_model(workers=[name])
-    job = api.wait(api.submit(model, **MEDIUM), "running")
-    worker.kill()
+    with worker.slowed():
+        job = api.wait(api.submit(model, **MEDIUM), "running")
+        worker.kill()
     worker.start()
     cold = api.run("tiny", **job["options"])
     job = api.wait(job)
@@ -58,7 +61,11 @@ def test_a_killed_worker_comes_back_to_its_models_and_jobs(api, add_model, start
 
 
 def test_the_name_of_a_running_worker_cannot_be_taken(api):
-    with pytest.raises(Conflict, match="another with --name"):
+    # The newcomer waits for a few heartbeats before it takes the holder for dead.
+    with (
+        override_settings(HEARTBEAT_SECONDS=20),
+        pytest.raises(Conflict, match="another with --name"),
+    ):
         Presence("main", find_device("cpu"))
     assert api.run()["receipt"]["worker"] == "main"
 
@@ -66,15 +73,17 @@ def test_the_name_of_a_running_worker_cannot_be_taken(api):
 def test_a_job_may_outlast_its_lease_but_a_frozen_worker_cannot_overwrite_the_result(
     api, add_model, start_worker, name
 ):
-    worker = start_worker(name, MASKFALL_LEASE_SECONDS=2)
+    lease = 4
+    worker = start_worker(name, brake=True, MASKFALL_LEASE_SECONDS=lease)
     model = add_model(workers=[name])
-    long = api.wait(api.submit(model, **LONG), "running")
-    past_one_lease = F("started_at") + timedelta(seconds=4)
-    wait_for(Job.objects.filter(pk=long["id"], lease_expires_at__gt=past_one_lease).exists)
-    assert api.cancel(long)["attempt"] == 1
+    with worker.slowed():
+        long = api.wait(api.submit(model, **LONG), "running")
+        past_one_lease = F("started_at") + timedelta(seconds=2 * lease)
+        wait_for(Job.objects.filter(pk=long["id"], lease_expires_at__gt=past_one_lease).exists)
+        assert api.cancel(long)["attempt"] == 1
 
-    job = api.wait(api.submit(model, **MEDIUM), "running")
-    worker.freeze()
+        job = api.wait(api.submit(model, **MEDIUM), "running")
+        worker.freeze()
     move_to_main(api, model)
     job = api.wait(job)
     assert (job["status"], job["attempt"], job["receipt"]["worker"]) == ("succeeded", 2, "main")

@@ -1,26 +1,29 @@
 """What a running worker does with jobs and with changes to its models."""
 
 import shutil
-import time
-
-from django.conf import settings
 
 from appliance import dispatch
 from appliance.door import Door, Submission
-from appliance.models import EngineState
+from appliance.models import EngineState, Worker
 from tests.paths import CHECKPOINTS
 from tests.stack.clients import LONG, TINY, wait_for
 
-MEDIUM = LONG | {"max_tokens": 600}
+MEDIUM = LONG | {"max_tokens": 200}
+
+
+def let_main_go_round():
+    """Between two heartbeats lies a whole turn of its loop, and a period of the default poll."""
+    beats, seen = Worker.objects.filter(name="main").values_list("heartbeat_at"), set()
+    wait_for(lambda: seen.add(beats.get()) or len(seen) > 2)
 
 
 def test_with_polling_off_only_a_celery_message_starts_a_job(api):
     api.run()
-    time.sleep(0.2)  # finishing a job makes the worker look for another
+    let_main_go_round()  # finishing a job makes the worker look for another
     door = Door("tiny")
     row = door.admit(Submission(prompt="Water", options={"max_tokens": 4}), None)
     row.save()
-    time.sleep(1.5 * settings.HEARTBEAT_SECONDS)
+    let_main_go_round()
     assert api.job({"id": row.pk})["status"] == "queued"
     dispatch.dispatch("main", door.model.pk)
     assert api.wait({"id": row.pk})["status"] == "succeeded"
@@ -51,13 +54,15 @@ def test_an_urgent_job_overtakes_a_full_engine(api, add_model):
 
 
 def test_switching_a_model_finishes_running_jobs_and_runs_queued_ones_on_the_new_one(
-    api, add_model
+    stack, api, add_model
 ):
     model, other = add_model(max_running_requests=1), str(CHECKPOINTS / "llada2")
     chat = {"messages": [{"role": "user", "content": "Water"}]}
-    running = api.wait(api.submit(model, **MEDIUM), "running")
-    queued = api.submit(model, **chat)
-    api.ok("PATCH", f"/api/models/{model}", {"source": other})
+    with stack.roles["main"].slowed():
+        running = api.wait(api.submit(model, **MEDIUM), "running")
+        queued = api.submit(model, **chat)
+        api.ok("PATCH", f"/api/models/{model}", {"source": other})
+        wait_for(lambda: api.model(model)["engines"][0]["state"] == "draining")
     running = api.wait(running)
     assert (running["usage"]["completion_tokens"], running["attempt"]) == (MEDIUM["max_tokens"], 1)
     assert api.wait(queued)["output_ids"] == api.run(model, **chat)["output_ids"]

@@ -92,7 +92,8 @@ def test_ticks_at_the_same_moment_make_one_run(api, add_schedule):
 
 
 def test_editing_the_zone_or_resuming_makes_up_for_nothing(api, add_schedule):
-    schedule = add_schedule(cron="0 0 29 2 *")
+    far_month = (timezone.now().month + 6) % 12 + 1
+    schedule = add_schedule(cron=f"0 0 1 {far_month} *")
     edited = api.ok("PATCH", path(schedule), {"timezone": "Pacific/Kiritimati"})
     before, after = (datetime.fromisoformat(s["next_runs"][0]) for s in (schedule, edited))
     assert (before - after, len(edited["next_runs"])) == (timedelta(hours=14), 5)

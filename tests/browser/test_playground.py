@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from appliance.models import Job
 
 MARKUP = "<img src=x onerror=alert(1)> 😀"
+SCRUBBED = range(20, 24)  # frames of a replay
 # Notes every state of the block in the making, as m for a mask and T for a token.
 WATCH = """() => {
   window.seen = [];
@@ -35,6 +36,10 @@ def test_masks_turn_into_tokens_until_the_answer_is_stopped_and_can_then_be_repl
     page.evaluate(WATCH)
     turn = say(page, "Water")
     page.wait_for_function("new Set(seen.filter((s) => /m/.test(s) && /T/.test(s))).size > 2")
+    # Each state that was drawn is a frame of the replay, though not every frame is drawn.
+    page.wait_for_function(
+        f"seen.filter(Boolean).filter((s, i, all) => s !== all[i - 1]).length > {SCRUBBED.stop}"
+    )
     expect(turn.locator(".playground-piece").first).to_be_attached()
     page.get_by_role("button", name="Stop").click()
 
@@ -42,7 +47,7 @@ def test_masks_turn_into_tokens_until_the_answer_is_stopped_and_can_then_be_repl
     job, answer = job_of(turn), turn.locator(".playground-answer")
     assert (job.options["threshold"], answer.text_content()) == (1, job.text)
     masks = []
-    for position in range(20, 24):
+    for position in SCRUBBED:
         turn.get_by_role("slider").fill(str(position))
         block = turn.get_by_text(re.compile(r"Block \d")).text_content().partition(",")[0]
         masks.append((block, turn.locator(".playground-mask").count()))

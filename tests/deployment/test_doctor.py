@@ -15,7 +15,7 @@ def verdicts(output):
 
 def test_a_working_appliance_passes(stack, add_model, tmp_path):
     name = add_model(cache={"storage_url": (tmp_path / "kv").as_uri()}, wait=False)
-    output = stack.manage("doctor", check=True).stdout
+    output = stack.manage("doctor").stdout  # which asserts an exit status of 0
     found = verdicts(output)
     assert [found[subject] for subject in ("database", "broker", "workers")] == ["ok"] * 3
     assert {"GPU", "FlashInfer", "disk"} <= found.keys()

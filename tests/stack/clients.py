@@ -65,7 +65,11 @@ class Api(httpx.Client):
 
     def wait(self, job, *statuses):
         """Until the job has one of these statuses; by default, until it has finished."""
-        return wait_for(lambda: self.job(job), lambda now: now["status"] in (statuses or FINISHED))
+        job = wait_for(lambda: self.job(job), lambda now: now["status"] in statuses + FINISHED)
+        assert job["status"] in (statuses or FINISHED), (
+            f"it ended before it was seen {statuses}: {job}"
+        )
+        return job
 
     def run(self, model="tiny", **body):
         job = self.wait(self.submit(model, **body))

@@ -16,7 +16,7 @@ def stack(tmp_path_factory):
     """
     from tests.services import scratch_database, scratch_redis
     from tests.stack.orm import connected_to
-    from tests.stack.processes import Stack
+    from tests.stack.processes import PATIENT, Stack
 
     with (
         scratch_database() as database_url,
@@ -25,7 +25,7 @@ def stack(tmp_path_factory):
         connected_to(stack),
     ):
         stack.start("beat", "beat")
-        stack.start_worker("main", MASKFALL_POLL_SECONDS=0)
+        stack.start_worker("main", brake=True, MASKFALL_POLL_SECONDS=0, **PATIENT)
         stack.api.add_model("tiny", workers=["main"])
         yield stack
 

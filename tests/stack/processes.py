@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -20,6 +20,18 @@ ROOTS = {
     "MASKFALL_MODEL_ROOTS": f"{FIXTURES},{tempfile.gettempdir()}",
     "MASKFALL_STORAGE_ROOTS": tempfile.gettempdir(),
 }
+# A worker's environment: it leaves a job that was routed to another, however slow that one is.
+PATIENT = {"MASKFALL_HEAD_START_SECONDS": 600}
+# A worker's prelude. While the file exists, a job of 200 passes lasts at least 20 s.
+_BRAKE = """
+import os, time
+from inference.engine import Engine
+def braked(engine, step=Engine.step):
+    if engine.busy and os.path.exists({file!r}):
+        time.sleep(0.1)
+    return step(engine)
+Engine.step = braked
+"""
 
 
 class Role:
@@ -27,6 +39,7 @@ class Role:
 
     def __init__(self, argv, env, log):
         self.name, self.argv, self.env, self.log = log.stem, argv, env, log
+        self.brake = None
         self.start()
 
     def start(self):
@@ -50,6 +63,15 @@ class Role:
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def slowed(self):
+        """For a worker with a brake: its jobs go on, too slowly to end behind the test's back."""
+        self.brake.touch()
+        try:
+            yield
+        finally:
+            self.brake.unlink()
 
     def libraries(self):
         return Path(f"/proc/{self.process.pid}/maps").read_text()
@@ -109,9 +131,16 @@ class Stack:
         self.roles[name] = Role(argv, self.env | _as_text(env), self.folder / f"{name}.log")
         return self.roles[name]
 
-    def start_worker(self, name, **options):
-        """Returns at once; `api.wait_ready` waits for a model."""
-        return self.start(name, "worker", "--device", "cpu", "--name", name, **options)
+    def start_worker(self, name, *, brake=False, prelude="", **env):
+        """Returns at once; `api.wait_ready` waits for a model. With `brake` it can be `slowed`."""
+        file = self.folder / f"{name}.brake" if brake else None
+        if brake:
+            prelude += _BRAKE.format(file=str(file))
+        worker = self.start(
+            name, "worker", "--device", "cpu", "--name", name, prelude=prelude, **env
+        )
+        worker.brake = file
+        return worker
 
     def wait_for_web(self):
         def answers():

@@ -225,7 +225,8 @@ def test_cancelling_a_finished_job_changes_nothing(api):
 
 
 def test_the_engine_ends_a_job_at_its_deadline(api):
-    job = api.wait(api.submit(**LONG, timeout=0.5))
+    # One that is still queued at its deadline may be failed without reaching an engine.
+    job = wait_for(lambda: api.wait(api.submit(**LONG, timeout=0.5)), lambda job: job["attempt"])
     assert (job["status"], job["finish_reason"]) == ("failed", "deadline")
     assert job["error"]["code"] == "deadline_exceeded"
     assert job["receipt"]["denoise_passes"] < LONG["max_tokens"]

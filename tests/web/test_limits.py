@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -13,6 +14,7 @@ from django.utils import timezone
 from appliance.models import ApiKey, Usage
 
 MIB = 2**20
+DAY = 24 * 3600
 BODY = {"model": "tiny", "prompt": [5] * 12, "max_tokens": 8, "ignore_eos": True}
 
 
@@ -55,6 +57,8 @@ def test_a_key_over_its_rate_is_told_when_to_come_back(new_client):
 
 
 def test_a_spent_quota_stops_jobs_until_the_next_period(new_client):
+    if (until_midnight := -time.time() % DAY) < 60:
+        time.sleep(until_midnight)  # UTC's, at which the quota would start afresh
     client = new_client(token_quota=40, quota_period="day")
     client.run(**BODY), client.run(**BODY)
     key = own_key(client)
@@ -62,7 +66,7 @@ def test_a_spent_quota_stops_jobs_until_the_next_period(new_client):
     for path in ("/api/jobs", "/v1/completions"):
         response = client.post(path, json=BODY)
         assert refusal(response) == (429, "insufficient_quota")
-        assert 1 <= int(response.headers["Retry-After"]) <= 24 * 3600
+        assert 1 <= int(response.headers["Retry-After"]) <= DAY
     Usage.objects.filter(key=key["id"]).update(day=F("day") - timedelta(days=1))
     client.run(**BODY)
 

@@ -16,6 +16,13 @@ def open_stream(client, **options):
     return (chunk.choices[0].text for chunk in stream)
 
 
+@pytest.fixture
+def reset_decoding(spare_stack):
+    yield
+    spare_stack.api.ok("PATCH", "/api/models/tiny", {"decoding": None})
+    spare_stack.api.wait_ready("tiny")
+
+
 def test_a_stream_goes_on_in_pieces_when_redis_comes_back_empty(spare_stack):
     api, worker = spare_stack.api, spare_stack.roles["main"]
     with api.openai() as client:
@@ -31,12 +38,13 @@ def test_a_stream_goes_on_in_pieces_when_redis_comes_back_empty(spare_stack):
     assert max(map(len, pieces)) < len(job["text"]) / 2
 
 
+@pytest.mark.usefixtures("reset_decoding")
 def test_after_a_killed_worker_a_stream_goes_on_exactly_or_says_that_it_cannot(spare_stack):
     api, worker = spare_stack.api, spare_stack.roles["main"]
     worker.freeze()  # so that the three jobs start together
-    job = api.submit(**OPTIONS, temperature=1)
+    job = api.submit(**OPTIONS, temperature=1, seed=1)
     with api.openai() as client, api.follow(job) as events:
-        rest, doomed = open_stream(client, temperature=1), open_stream(client)
+        rest, doomed = open_stream(client, temperature=1, seed=2), open_stream(client, seed=3)
         worker.thaw()
         native = next(event for event in events if event["event"] == "delta")
         first, _ = next(rest), next(doomed)
@@ -48,8 +56,6 @@ def test_after_a_killed_worker_a_stream_goes_on_exactly_or_says_that_it_cannot(s
             list(doomed)
         streamed = first + "".join(rest)
         *deltas, done = (event for event in events if event["event"] != "status")
-    api.ok("PATCH", "/api/models/tiny", {"decoding": None})
-    api.wait_ready("tiny")
 
     assert error.value.code == "rerun_differs"
     _, sampled = api.ok("GET", "/api/jobs", limit=2)["data"]

@@ -19,26 +19,7 @@ def port():
     return str(free_port())
 
 
-def test_a_subscriber_learns_which_tier_holds_which_page(port, stored):
-    with zmq.Context() as context, context.socket(zmq.SUB) as subscriber:
-        subscriber.subscribe(b"")
-        with start(4, 8, events_endpoint=port, **stored) as engine:
-            subscriber.connect(f"tcp://127.0.0.1:{port}")
-            # What is sent before the subscription has arrived is lost.
-            assert any(engine.flush("storage") and subscriber.poll(50) for _ in range(200))
-            keys = ask(engine, prompt(1)).page_keys
-            engine.flush("device")
-            ask(engine, prompt(1)[:PAGE])
-            engine.flush("storage")
-        frames = []
-        while subscriber.poll(200):
-            frames.append(subscriber.recv_multipart())
-
-    numbers = count(int.from_bytes(frames[0][1], "big"))
-    assert all(frame[:2] == [b"", next(numbers).to_bytes(8, "big")] for frame in frames)
-    batches = [msgpack.unpackb(frame[2]) for frame in frames]
-    assert all(isinstance(time, float) and rank == 0 for time, _, rank in batches)
-    events = list(dropwhile(CLEARED.__eq__, (event for batch in batches for event in batch[1])))
+def expected_events(keys):
     ids = [int.from_bytes(keys[at : at + 8], "big", signed=True) for at in (0, 8, 16)]
 
     def block_stored(medium, pages):
@@ -52,7 +33,7 @@ def test_a_subscriber_learns_which_tier_holds_which_page(port, stored):
             "medium": medium,
         }
 
-    assert events == [
+    return [
         block_stored("GPU", 3),
         block_stored("CPU_PINNED", 3),
         block_stored("DISK", 3),
@@ -62,6 +43,35 @@ def test_a_subscriber_learns_which_tier_holds_which_page(port, stored):
         block_stored("GPU", 1),
         block_stored("CPU_PINNED", 3),
     ]
+
+
+def events_in(frames):
+    """Without those of the flushes that showed the subscription to have arrived."""
+    events = (event for frame in frames for event in msgpack.unpackb(frame[2])[1])
+    return list(dropwhile(CLEARED.__eq__, events))
+
+
+def test_a_subscriber_learns_which_tier_holds_which_page(port, stored):
+    with zmq.Context() as context, context.socket(zmq.SUB) as subscriber:
+        subscriber.subscribe(b"")
+        with start(4, 8, events_endpoint=port, **stored) as engine:
+            subscriber.connect(f"tcp://127.0.0.1:{port}")
+            # What is sent before the subscription has arrived is lost.
+            assert any(engine.flush("storage") and subscriber.poll(50) for _ in range(200))
+            keys = ask(engine, prompt(1)).page_keys
+            engine.flush("device")
+            ask(engine, prompt(1)[:PAGE])
+            engine.flush("storage")
+        frames, expected = [], expected_events(keys)
+        # The short wait is for any event too many.
+        while subscriber.poll(30_000 if len(events_in(frames)) < len(expected) else 200):
+            frames.append(subscriber.recv_multipart())
+
+    numbers = count(int.from_bytes(frames[0][1], "big"))
+    assert all(frame[:2] == [b"", next(numbers).to_bytes(8, "big")] for frame in frames)
+    batches = [msgpack.unpackb(frame[2]) for frame in frames]
+    assert all(isinstance(time, float) and rank == 0 for time, _, rank in batches)
+    assert events_in(frames) == expected
 
 
 def test_events_are_off_by_default_and_on_loopback_unless_an_address_is_given():
