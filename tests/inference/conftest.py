@@ -4,7 +4,9 @@ from inference.config import CacheConfig, EngineConfig
 from inference.engine import Engine
 from tests.paths import CHECKPOINTS
 
-pytest.register_assert_rewrite("tests.inference.driving")
+pytest.register_assert_rewrite(
+    "tests.inference.driving", "tests.inference.cache.support", "tests.inference.cache.simulated"
+)
 
 
 @pytest.fixture

@@ -1,8 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.inference.cache.support", "tests.inference.cache.simulated")
-
-from tests.inference.cache.support import Gate  # noqa: E402
+from tests.inference.cache.support import Gate
 
 
 @pytest.fixture
