@@ -29,6 +29,17 @@ class Tiling(NamedTuple):
     splits: int  # parts into which the context is cut, so that a small pass still fills the GPU
     warps: int
     buffers: int  # of K and V in flight
+    registers: int | None = None  # at most, for a thread
+
+
+# A small block's attention is nearly all reading, and is fastest when every program is resident at
+# once: a second wave leaves the memory idle as it drains. By programs for each core, on an H100.
+READING = (
+    (2, Tiling(32, 128, 1, 4, 2)),
+    (3, Tiling(64, 32, 1, 4, 2)),
+    (8, Tiling(16, 16, 1, 2, 2, registers=128)),
+    (math.inf, Tiling(32, 128, 1, 4, 1)),
+)
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -152,8 +163,7 @@ def choose_tiling(blocks: int, block_rows: int, kv_heads: int, wide: bool, cores
     if wide:
         return Tiling(WIDE_TILE, 64, splits, 8, 3)
     if splits == 1 and block_rows <= NARROW_TILE // 4:
-        # Nearly all reading: half a tile, and long steps through the keys.
-        return Tiling(NARROW_TILE // 2, 128, 1, 4, 2 if programs <= 2 * cores else 1)
+        return next(tiling for most, tiling in READING if programs <= most * cores)
     return Tiling(NARROW_TILE, 32 if splits > 1 else 64, splits, 4, 2)
 
 
@@ -193,6 +203,7 @@ def attend(q: Tensor, kv: Tensor, layout: Layout, tiling: Tiling) -> Tensor:
         BLOCK_N=tiling.keys,
         BLOCK_D=padded_dim,
         num_warps=tiling.warps,
+        maxnreg=tiling.registers,
         num_stages=2 * buffers + 1,  # the slots are fetched as far ahead of K and V again
         **chained(q.device),
     )

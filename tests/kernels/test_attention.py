@@ -3,7 +3,7 @@ import torch
 
 from kernels.attention import ReferenceAttention
 from kernels.attention_flashinfer import FlashInferAttention
-from kernels.attention_triton import Tiling, TritonAttention, attend
+from kernels.attention_triton import READING, Tiling, TritonAttention, attend
 from kernels.linear import FP8
 from tests.kernels.cases import DTYPE, TOLERANCE, error, make_kv, make_layout, on_gpu, randn
 
@@ -44,6 +44,7 @@ def test_a_position_sees_its_own_block_and_all_before_it():
         (MIXED, (4, 4, 8, 2, 32), Tiling(64, 16, 1, 4, 2)),
         (MIXED, (8, 16, 3, 1, 24), Tiling(64, 32, 2, 4, 2)),
         (DENOISING, (6, 18, 8, 1, 16), Tiling(32, 64, 1, 4, 2)),  # a block wider than a tile
+        *((DENOISING, (4, 32, 4, 1, 128), tiling) for _, tiling in READING),
     ],
 )
 def test_every_tiling_agrees_with_plain_attention(runs, shape, tiling):
