@@ -51,7 +51,7 @@ class Api(httpx.Client):
         return f"{prefix}-{next(_serial)}"
 
     def ok(self, method, path, body=None, **params):
-        response = self.request(method, path, json=body, params=params)
+        response = self.request(method, path, json=body, params=params or None)
         assert response.is_success, response.text
         return response.json() if response.content else None
 

@@ -100,8 +100,11 @@ def test_one_key_fills_half_of_a_queue_and_a_full_one_refuses_all(spare_stack):
     api.run()  # another model has a queue of its own
     api.cancel(jobs[0])
     api.submit(**body)
-    for job in api.ok("GET", "/api/jobs?status=queued&limit=100")["data"]:
+    # The stack is shared, and waiting for one of these jobs, or for its retry, would get a 503.
+    for job in api.ok("GET", "/api/jobs", status="queued", limit=100)["data"]:
         api.cancel(job)
+    api.ok("DELETE", "/api/models/unserved")
+    assert api.ok("GET", "/api/jobs", status="queued")["data"] == []
 
 
 def announce(stack, path, size, **headers):
