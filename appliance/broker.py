@@ -8,12 +8,17 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 
-@cache
-def broker() -> redis.Redis:
-    """Fails fast. Its one retry replaces a connection that a restart of Redis has closed."""
-    return redis.Redis.from_url(
+def connection_pool(timeout: float) -> redis.ConnectionPool:
+    """Its one retry replaces a connection that a restart of Redis has closed."""
+    return redis.ConnectionPool.from_url(
         settings.REDIS_URL,
-        socket_connect_timeout=1,
-        socket_timeout=1,
+        socket_connect_timeout=timeout,
+        socket_timeout=timeout,
         retry=Retry(NoBackoff(), 1),
     )
+
+
+@cache
+def broker() -> redis.Redis:
+    """Fails fast."""
+    return redis.Redis(connection_pool=connection_pool(timeout=1))

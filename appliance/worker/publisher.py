@@ -9,10 +9,8 @@ from queue import SimpleQueue
 from typing import Any
 
 import redis
-from django.conf import settings
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
+from appliance.broker import connection_pool
 from appliance.outcomes import Attempt
 from appliance.storable import clean_text
 from appliance.streams import (
@@ -67,12 +65,7 @@ class Publisher:
     def __init__(self) -> None:
         self._open: dict[Attempt, _Stream] = {}
         self._news: SimpleQueue[_News | None] = SimpleQueue()
-        self._pool = redis.ConnectionPool.from_url(
-            settings.REDIS_URL,
-            socket_timeout=TIMEOUT_SECONDS,
-            socket_connect_timeout=TIMEOUT_SECONDS,
-            retry=Retry(NoBackoff(), 1),  # replaces a connection that Redis has closed
-        )
+        self._pool = connection_pool(TIMEOUT_SECONDS)
         self._redis: redis.Redis | None = None
         self._reachable = True
         self._thread = threading.Thread(target=self._run, name="publisher", daemon=True)
