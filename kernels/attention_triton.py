@@ -280,7 +280,7 @@ def attend(
 
 
 @dataclass(frozen=True)
-class _Planned:
+class Planned:
     layout: Layout
     wide: bool
     invariant: bool
@@ -308,7 +308,7 @@ class TritonAttention:
     invariant: bool = False
 
     def plan(self, layout: Layout, host: HostLayout) -> Attend:
-        return _Planned(layout, self.wide, self.invariant)
+        return Planned(layout, self.wide, self.invariant)
 
     def replayable(self, layout: Layout) -> Replayable:
-        return _Planned(layout, self.wide, self.invariant)
+        return Planned(layout, self.wide, self.invariant)

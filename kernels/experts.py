@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernels.invariant import by_tiles
 from kernels.layout import Layout
-from kernels.linear import Weight, gated_linear, gelu_gate, linear
+from kernels.linear import Weight, gated_linear, linear
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,7 @@ def experts(
     """Returns the weighted sum of each token's experts. The router reads `routed_by`, or else x."""
 
     def one(rows: Tensor, expert: int) -> Tensor:
-        gate_up = mixture.gate_up[expert]
-        inner = gelu_gate(linear(rows, gate_up)) if mixture.gelu else gated_linear(rows, gate_up)
+        inner = gated_linear(rows, mixture.gate_up[expert], mixture.gelu)
         return linear(inner, mixture.down[expert])
 
     apply = by_tiles(one) if invariant else one

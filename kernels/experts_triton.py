@@ -13,7 +13,8 @@ from torch import Tensor
 from kernels.experts import Mixture
 from kernels.launch import begin, ceil_div, chained, power_of_two, stages_that_fit
 from kernels.layout import Layout
-from kernels.linear import GROUP, Weight
+from kernels.linear import GROUP, Rows, Weight, exact
+from kernels.linear_triton import activate
 from kernels.quantize_triton import GROUP_COLUMNS, operands, scale_groups
 from kernels.route_triton import Queues, route
 
@@ -161,10 +162,8 @@ def _tile(
         total *= tl.load(w_scales + row)[:, None] * scale
         if GATED:
             up *= tl.load(w_scales + row + OUTPUTS)[:, None] * scale
-    if GATED and GELU:  # the tanh form, since (1 + tanh(y)) / 2 is sigmoid(2 y)
-        total *= tl.sigmoid(1.5957691216057308 * total * (1 + 0.044715 * total * total)) * up
-    elif GATED:
-        total *= tl.sigmoid(total) * up
+    if GATED:
+        total = activate(total, GELU) * up
     else:
         total *= tl.load(weights + entry)[None, :]
     wanted = queued[None, :] & (output < OUTPUTS)[:, None]
@@ -172,13 +171,13 @@ def _tile(
 
 
 def product(
-    x: Tensor, w: Weight, queues: Queues, gated: bool, tiling: Tiling, gelu: bool = False
+    x: Rows, w: Weight, queues: Queues, gated: bool, tiling: Tiling, gelu: bool = False
 ) -> Tensor:
     """Returns [entries, outputs]: act(gate) * up if gated, else down times the routing weight."""
     (count, rows, depth), (tokens, parts) = w.shape, queues.weights.shape
     outputs = rows // 2 if gated else rows
+    inputs, x = operands(x, w), exact(x)
     out = x.new_empty(tokens * parts, outputs)
-    inputs = operands(x, w)
     strip = min(tiling.outputs, power_of_two(outputs, 16))
     step = min(tiling.depth_bytes // inputs[0].element_size(), power_of_two(depth, 32))
     if groups := scale_groups(w):
@@ -188,7 +187,9 @@ def product(
     _product[(most_tiles * ceil_div(outputs, strip),)](
         *inputs,
         out,
-        *queues,
+        queues.lengths,
+        queues.entries,
+        queues.weights,
         tokens,
         GATED=gated,
         EXPERTS=count,
@@ -210,15 +211,16 @@ def product(
 
 
 def experts(
-    x: Tensor,
+    x: Rows,
     mixture: Mixture,
     layout: Layout,
     routed_by: Tensor | None = None,
     invariant: bool = False,
 ) -> Tensor:
     """Returns the weighted outputs [tokens, parts, hidden]. `add_norm` sums the parts."""
-    mean_queue = len(x) * mixture.top_k / len(mixture.router)
+    tokens, hidden = exact(x).shape
+    mean_queue = tokens * mixture.top_k / len(mixture.router)
     up, down = next((up, down) for longest, up, down in TILINGS if mean_queue <= longest)
-    queues = route(x if routed_by is None else routed_by, mixture, layout, invariant)
+    queues = route(exact(x) if routed_by is None else routed_by, mixture, layout, invariant)
     inner = product(x, mixture.gate_up, queues, True, up, mixture.gelu)
-    return product(inner, mixture.down, queues, False, down).view(len(x), -1, x.shape[1])
+    return product(inner, mixture.down, queues, False, down).view(tokens, -1, hidden)

@@ -4,38 +4,44 @@ cuBLAS chooses how to cut a sum by the number of tokens, so every product here u
 matrix units add along the depth in one order whatever a tile's size, so only the cuts are fixed.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from kernels import linear as reference
 from kernels.invariant import by_tiles
 from kernels.launch import ceil_div, processors
-from kernels.linear import Quantized, Weight
+from kernels.linear import Quantized, Rows, Weight, exact
 from kernels.linear_triton import FEW_TOKENS, Tiling, choose_tiling, product
 
 LONGEST_STEP = 512  # of any tiling, in columns; a cut must not fall inside a step
 
 
-def _product(x: Tensor, w: Weight, gated: bool = False, splittable: bool = False) -> Tensor:
+def _product(
+    given: Rows, w: Weight, gated: bool = False, splittable: bool = False, gelu: bool = False
+) -> Tensor:
+    x = exact(given)
     tokens, (rows, depth), cores = len(x), w.shape, processors(x.device)
     if depth % 32:
-        return by_tiles(reference.gated_linear if gated else reference.linear)(x, w)[:, None]
+        plain = partial(reference.gated_linear, gelu=gelu) if gated else reference.linear
+        return by_tiles(plain)(x, w)[:, None]
     outputs = rows // (1 + gated)
     tiling = choose_tiling(tokens, outputs, gated, splittable, cores)
     splits = min(tiling.splits, max(1, (depth & -depth) // LONGEST_STEP))
     if tokens > FEW_TOKENS:
         programs = ceil_div(tokens, 128) * ceil_div(outputs, 128) * splits
-        plain = not gated and not isinstance(w, Quantized) and x.dtype != torch.float32
+        light = not gated and not isinstance(w, Quantized) and x.dtype != torch.float32
         if 3 * programs < 2 * cores:
             tiling = Tiling(64, 128, splits, 5, 0, 128)
         else:
             tiling = Tiling(
-                128, 128, splits, 4, 0, 256 if plain and programs > 3 * cores else 128, 8
+                128, 128, splits, 4, 0, 256 if light and programs > 3 * cores else 128, 8
             )
-    return product(x, w, gated, tiling._replace(splits=splits))
+    return product(given, w, gated, tiling._replace(splits=splits), gelu)
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+def linear(x: Rows, weight: Weight, bias: Tensor | None = None) -> Tensor:
     out = _product(x, weight)[:, 0]
     return out if bias is None else out.add_(bias)
 
@@ -44,5 +50,5 @@ def partial_linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Ten
     return _product(x, weight, splittable=True) if bias is None else linear(x, weight, bias)
 
 
-def gated_linear(x: Tensor, gate_up: Weight) -> Tensor:
-    return _product(x, gate_up, gated=True)[:, 0]
+def gated_linear(x: Rows, gate_up: Weight, gelu: bool = False) -> Tensor:
+    return _product(x, gate_up, gated=True, gelu=gelu)[:, 0]

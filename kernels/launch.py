@@ -13,9 +13,10 @@ ASSUMED_PROCESSORS = 8  # under Triton's interpreter
 
 @cache
 def chained(device: torch.device) -> dict[str, Any]:
-    """Returns options that let a kernel start while the previous one runs (Hopper and later).
+    """Returns options that let a kernel start while earlier ones run (Hopper and later).
 
-    Such a kernel must call `begin` before it writes, or reads what its predecessor wrote.
+    A whole chain of such kernels may be under way at once. Each must call `begin` before it writes,
+    or reads anything that one of them writes. Weights and a pass's layout can be read before.
     """
     if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
         return {"CHAINED": True, "launch_pdl": True}
@@ -25,8 +26,21 @@ def chained(device: torch.device) -> dict[str, Any]:
 @triton.jit
 def begin(CHAINED: tl.constexpr) -> None:
     if CHAINED:
-        tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def fetch(addresses: tl.tensor, size: tl.constexpr) -> None:
+    """Starts to bring `size` bytes from each address into L2. Only for a chained kernel."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        "=r,l,r",
+        [addresses, tl.full(addresses.shape, size, tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @cache

@@ -1,6 +1,7 @@
 """Matrix products and their FP8 form, in plain torch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +45,23 @@ class Quantized:
         return self.values.nbytes + self.scales.nbytes
 
 
+class Rounded(NamedTuple):
+    """Tokens that the kernel which made them has quantised as well."""
+
+    exact: Tensor
+    fp8: Quantized
+
+
 Weight = Tensor | Quantized
+Rows = Tensor | Rounded
+
+
+def is_fp8(weight: Weight) -> bool:
+    return isinstance(weight, Quantized)
+
+
+def exact(x: Rows) -> Tensor:
+    return x.exact if isinstance(x, Rounded) else x
 
 
 def quantize(x: Tensor) -> Quantized:
@@ -79,11 +96,6 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     return out if bias is None else out + bias
 
 
-def gated_linear(x: Tensor, gate_up: Weight) -> Tensor:
+def gated_linear(x: Tensor, gate_up: Weight, gelu: bool = False) -> Tensor:
     gate, up = linear(x, gate_up).chunk(2, -1)
-    return F.silu(gate) * up
-
-
-def gelu_gate(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return F.gelu(gate, approximate="tanh") * up
+    return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up

@@ -14,8 +14,16 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels import linear as reference
-from kernels.launch import begin, ceil_div, chained, power_of_two, processors, stages_that_fit
-from kernels.linear import GROUP, Quantized, Weight
+from kernels.launch import (
+    begin,
+    ceil_div,
+    chained,
+    fetch,
+    power_of_two,
+    processors,
+    stages_that_fit,
+)
+from kernels.linear import GROUP, Quantized, Rows, Weight, exact
 from kernels.quantize_triton import GROUP_COLUMNS, operands, quantize, scale_groups
 
 FEW_TOKENS = 64
@@ -34,15 +42,9 @@ class Tiling(NamedTuple):
 
 
 @triton.jit
-def _fetch(addresses: tl.tensor, size: tl.constexpr) -> None:
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r",
-        [addresses, tl.full(addresses.shape, size, tl.int32)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
+def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """Returns SiLU, or GELU in its tanh form, since (1 + tanh(y)) / 2 is sigmoid(2 y)."""
+    return x * tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x) if GELU else x)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -63,6 +65,7 @@ def _linear(
     BLOCK_K: tl.constexpr,
     CHAINED: tl.constexpr,
     GROUPS: tl.constexpr = 0,  # of scales in a row of w, if it has several
+    GELU: tl.constexpr = False,
     MANY: tl.constexpr = False,  # tiles of tokens
 ) -> None:
     split, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
@@ -80,9 +83,9 @@ def _linear(
         start = w + ((first + piece // PIECES) % OUTPUTS).to(tl.int64) * DEPTH + split * SHARE
         start += piece % PIECES * (AHEAD // PIECES)
         SIZE: tl.constexpr = AHEAD // PIECES * w.dtype.element_ty.primitive_bitwidth // 8
-        _fetch(start, SIZE)
+        fetch(start, SIZE)
         if GATED:
-            _fetch(start + OUTPUTS * DEPTH, SIZE)
+            fetch(start + OUTPUTS * DEPTH, SIZE)
     begin(CHAINED)
 
     output = first + tl.arange(0, BLOCK_N)
@@ -114,7 +117,7 @@ def _linear(
         if GATED:
             up *= tl.load(w_scales + row + OUTPUTS)[:, None] * scale
     if GATED:
-        total *= tl.sigmoid(total) * up
+        total = activate(total, GELU) * up
     part = token[None, :] * (DEPTH // SHARE) + split
     wanted = (token < tokens)[None, :] & (output < OUTPUTS)[:, None]
     tl.store(out + part * OUTPUTS + output[:, None], total, wanted)
@@ -129,11 +132,11 @@ def choose_tiling(tokens: int, outputs: int, gated: bool, splittable: bool, core
     return Tiling(64, 256, splits, 5, 1024) if gated else Tiling(64, 512, splits, 4, 1024)
 
 
-def product(x: Tensor, w: Weight, gated: bool, tiling: Tiling) -> Tensor:
+def product(x: Rows, w: Weight, gated: bool, tiling: Tiling, gelu: bool = False) -> Tensor:
     """Returns the product as [tokens, splits, outputs]. Tile sizes shrink to divide the depth."""
+    inputs, x = operands(x, w), exact(x)
     tokens, (rows, depth) = len(x), w.shape
     outputs = rows // 2 if gated else rows
-    inputs = operands(x, w)
     itemsize, divisor = inputs[0].element_size(), depth & -depth
     groups = scale_groups(w)
     step = min(GROUP if groups else tiling.depth_bytes // itemsize, divisor)
@@ -154,6 +157,7 @@ def product(x: Tensor, w: Weight, gated: bool, tiling: Tiling) -> Tensor:
         BLOCK_N=tiling.outputs,
         BLOCK_K=step,
         GROUPS=groups,
+        GELU=gelu,
         MANY=tokens > FEW_TOKENS,
         num_warps=tiling.warps,
         num_stages=stages_that_fit(tiling.stages, stage_bytes, x.device),
@@ -162,27 +166,30 @@ def product(x: Tensor, w: Weight, gated: bool, tiling: Tiling) -> Tensor:
     return out
 
 
-def _ours(x: Tensor, w: Weight, gated: bool = False, splittable: bool = False) -> Tensor | None:
-    if len(x) > FEW_TOKENS or w.shape[1] % 32:
+def _ours(
+    x: Rows, w: Weight, gated: bool = False, splittable: bool = False, gelu: bool = False
+) -> Tensor | None:
+    if (tokens := len(exact(x))) > FEW_TOKENS or w.shape[1] % 32:
         return None
     outputs = w.shape[0] // (1 + gated)
-    tiling = choose_tiling(len(x), outputs, gated, splittable, processors(x.device))
-    return product(x, w, gated, tiling)
+    tiling = choose_tiling(tokens, outputs, gated, splittable, processors(exact(x).device))
+    return product(x, w, gated, tiling, gelu)
 
 
-def _cublas(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+def _cublas(given: Rows, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    x = exact(given)
     if not isinstance(weight, Quantized):
         return F.linear(x, weight, bias)
     if weight.grouped:  # cuBLAS takes such scales only on some cards
         return F.linear(x, weight.multiplied_out(x.dtype), bias)
     if x.dtype != torch.bfloat16 or any(size % 16 for size in weight.shape):
         return reference.linear(x, weight, bias)  # the FP8 matrix units take no other
-    rows = quantize(x)
+    rows = quantize(given)
     scales = rows.scales[:, None], weight.scales[None]
     return torch._scaled_mm(rows.values, weight.values.T, *scales, bias=bias, out_dtype=x.dtype)
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+def linear(x: Rows, weight: Weight, bias: Tensor | None = None) -> Tensor:
     out = _ours(x, weight) if bias is None else None
     return _cublas(x, weight, bias) if out is None else out[:, 0]
 
@@ -208,17 +215,18 @@ def partial_linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Ten
     return out
 
 
-def gated_linear(x: Tensor, gate_up: Weight) -> Tensor:
-    out = _ours(x, gate_up, gated=True)
-    return silu_mul(_cublas(x, gate_up)) if out is None else out[:, 0]
+def gated_linear(x: Rows, gate_up: Weight, gelu: bool = False) -> Tensor:
+    out = _ours(x, gate_up, gated=True, gelu=gelu)
+    return gate(_cublas(x, gate_up), gelu) if out is None else out[:, 0]
 
 
 @triton.jit
-def _silu_mul(
+def _gate(
     gate_up: tl.tensor,
     out: tl.tensor,
     INNER: tl.constexpr,
     BLOCK: tl.constexpr,
+    GELU: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     begin(CHAINED)
@@ -227,12 +235,12 @@ def _silu_mul(
     inside = columns < INNER
     gate = tl.load(gate_up + row * 2 * INNER + columns, inside).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * INNER + columns, inside).to(tl.float32)
-    tl.store(out + row * INNER + columns, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(out + row * INNER + columns, activate(gate, GELU) * up, inside)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
+def gate(gate_up: Tensor, gelu: bool) -> Tensor:
     rows, inner = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, inner)
     block = min(2048, power_of_two(inner))
-    _silu_mul[(rows, ceil_div(inner, block))](gate_up, out, inner, block, **chained(out.device))
+    _gate[(rows, ceil_div(inner, block))](gate_up, out, inner, block, gelu, **chained(out.device))
     return out

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kernels.logits import LAST_RESORT
+
 LOW_32 = 0xFFFFFFFF
 
 
@@ -41,6 +43,18 @@ def pick(logits: Tensor, sampling: Sampling, banned: int) -> Picks:
     confidence = probabilities.gather(1, token[:, None])[:, 0]
     entropy = -(probabilities * scores.log_softmax(-1).clamp_(min=-1e30)).sum(-1)
     return Picks(token.int(), confidence, entropy)
+
+
+def rank(logits: Tensor, picks: Picks, banned: int, out: Tensor) -> None:
+    """Writes int32 [rows, 4]: each pick, the likeliest other token, and both confidences' bits.
+
+    The second confidence is among the other tokens. `logits` is spoilt.
+    """
+    logits.scatter_(1, picks.token.long()[:, None], LAST_RESORT)
+    greedy = torch.zeros_like(picks.confidence)
+    second = pick(logits, Sampling(greedy, greedy, greedy, greedy), banned)
+    bits = (found.confidence.view(torch.int32) for found in (picks, second))
+    out.copy_(torch.stack([picks.token, second.token, *bits], 1), non_blocking=True)
 
 
 def _filter(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

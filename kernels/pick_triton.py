@@ -183,9 +183,39 @@ def pick(logits: Tensor, sampling: Sampling, banned: int) -> Picks:
     picks = Picks(
         *(logits.new_empty(rows, dtype=t) for t in (torch.int32, torch.float32, torch.float32))
     )
-    groups = min(1024, power_of_two(vocab // 16, 16))
-    warps = max(1, groups // 64)
-    _pick[(rows,)](
-        logits, *sampling, *picks, banned, vocab, groups, num_warps=warps, **chained(logits.device)
-    )
+    _pick[(rows,)](logits, *sampling, *picks, banned, vocab, **_options(logits))
     return picks
+
+
+@triton.jit(do_not_specialize=["banned"])
+def _rank(
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    confidences: tl.tensor,
+    out: tl.tensor,
+    banned: tl.tensor,
+    VOCAB: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    begin(CHAINED)
+    at, column = tl.program_id(0), tl.arange(0, 4)
+    row, token = logits + at.to(tl.int64) * VOCAB, tl.load(tokens + at)
+    tl.store(row + token, NEVER)
+    tl.debug_barrier()
+    second, _, mass, _ = _survey(row, banned, 1.0, VOCAB, GROUPS)
+    bits = tl.where(column == 2, tl.load(confidences + at), 1 / mass).to(tl.int32, bitcast=True)
+    tl.store(
+        out + 4 * at + column, tl.where(column < 2, tl.where(column == 0, token, second), bits)
+    )
+
+
+def rank(logits: Tensor, picks: Picks, banned: int, out: Tensor) -> None:
+    """`out` may be pinned host memory."""
+    rows, vocab = logits.shape
+    _rank[(rows,)](logits, picks.token, picks.confidence, out, banned, vocab, **_options(logits))
+
+
+def _options(logits: Tensor) -> dict[str, object]:
+    groups = min(1024, power_of_two(logits.shape[1] // 16, 16))
+    return {"GROUPS": groups, "num_warps": max(1, groups // 64), **chained(logits.device)}

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kernels.layout import Layout
@@ -17,6 +19,14 @@ class Rotation:
 
     dims: int
     table: Tensor  # [position, cos or sin, dims / 2], float32
+
+
+class Values(IntEnum):
+    """How V comes from a row of qkv."""
+
+    AS_GIVEN = 0
+    NORMED = 1  # with no gain
+    NORMED_KEYS = 2  # the same, from K before its own norm; the row has no V
 
 
 def make_rotation(
@@ -42,11 +52,17 @@ def rope_store(
     rotation: Rotation,
     layout: Layout,
     kv: Tensor,
+    values: Values = Values.AS_GIVEN,
+    query_gains: Tensor | None = None,  # [tokens]
 ) -> Tensor:
     """Stores K and V of qkv [tokens, all heads * dim] and returns q [tokens, heads, dim]."""
     _, _, kv_heads, page_size, dim = kv.shape
     heads = qkv.view(len(qkv), -1, dim)
+    if values == Values.NORMED_KEYS:
+        heads = torch.cat([heads, heads[:, -kv_heads:]], 1)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if values != Values.AS_GIVEN:
+        v = F.rms_norm(v, (dim,), None, eps)
     if norms is not None:
         q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)
 
@@ -67,4 +83,4 @@ def rope_store(
         new, kv = new.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8), kv.view(torch.uint8)
     lanes = layout.lanes.repeat_interleave(layout.block_size)
     kv[layout.page_table[lanes, positions // page_size], :, :, positions % page_size] = new
-    return q
+    return q if query_gains is None else q * query_gains[:, None, None]

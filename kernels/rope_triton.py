@@ -9,7 +9,7 @@ from torch import Tensor
 from kernels.launch import begin, ceil_div, chained, power_of_two
 from kernels.layout import Layout
 from kernels.linear import FP8_MAX
-from kernels.rope import Rotation
+from kernels.rope import Rotation, Values
 
 HEADS_PER_PROGRAM = 8
 LIMIT = tl.constexpr(FP8_MAX)
@@ -20,6 +20,7 @@ def _rope_store(
     qkv: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    query_gains: tl.tensor,
     table: tl.tensor,
     lanes: tl.tensor,
     indices: tl.tensor,
@@ -40,6 +41,8 @@ def _rope_store(
     PAGE_SIZE: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    NORMED_VALUES: tl.constexpr,
+    ABSENT: tl.constexpr,  # V's heads, if they are taken from K's
     CHAINED: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
@@ -57,7 +60,10 @@ def _rope_store(
     partner = tl.max_contiguous(tl.multiple_of(partner, RUN), RUN)
     inside = (head < HEADS + 2 * KV_HEADS) & (dim < DIM)[None, :]
     is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+    source = qkv + (token * (HEADS + 2 * KV_HEADS - ABSENT) + head - is_v * ABSENT) * DIM
+    angle = table + place * 2 * HALF + tl.max_contiguous(tl.multiple_of(dim % HALF, RUN), RUN)
+    cos = tl.load(angle, dim < 2 * HALF, 1.0)
+    sin = tl.load(angle + HALF, dim < 2 * HALF, 0.0)
     begin(CHAINED)
     raw = tl.load(source + dim[None, :], inside, 0.0).to(tl.float32)
     x, other = raw, tl.load(source + partner[None, :], inside, 0.0).to(tl.float32)
@@ -66,12 +72,12 @@ def _rope_store(
         inverse = tl.rsqrt(tl.sum(raw * raw, 1, keep_dims=True) / DIM + eps)
         x *= inverse * _gain(q_norm, k_norm, is_q, dim, dim < DIM)
         other *= inverse * _gain(q_norm, k_norm, is_q, partner, dim < DIM)
-    angle = table + place * 2 * HALF + tl.max_contiguous(tl.multiple_of(dim % HALF, RUN), RUN)
-    cos = tl.load(angle, dim < 2 * HALF, 1.0)
-    sin = tl.load(angle + HALF, dim < 2 * HALF, 0.0)
+        if NORMED_VALUES:
+            raw *= inverse
     x = tl.where(is_v, raw, x * cos[None, :] + other * tl.where(dim < HALF, -sin, sin)[None, :])
 
-    tl.store(q_out + (token * HEADS + head) * DIM + dim[None, :], x, inside & is_q)
+    q = x if query_gains is None else x * tl.load(query_gains + token).to(tl.float32)
+    tl.store(q_out + (token * HEADS + head) * DIM + dim[None, :], q, inside & is_q)
     if kv.dtype.element_ty == tl.float8e4nv:
         x = tl.clamp(x, -LIMIT, LIMIT)
     row = (head - HEADS) * PAGE_SIZE + position % PAGE_SIZE  # V's heads follow K's, as in qkv
@@ -94,13 +100,18 @@ def rope_store(
     rotation: Rotation,
     layout: Layout,
     kv: Tensor,
+    values: Values = Values.AS_GIVEN,
+    query_gains: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, page_size, dim = kv.shape
-    all_heads, half = qkv.shape[1] // dim, rotation.dims // 2
+    assert norms or values == Values.AS_GIVEN
+    absent = kv_heads * (values == Values.NORMED_KEYS)
+    all_heads, half = qkv.shape[1] // dim + absent, rotation.dims // 2
     q = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, dim)
     _rope_store[(len(qkv), ceil_div(all_heads, HEADS_PER_PROGRAM))](
         qkv,
         *(norms or (None, None)),
+        query_gains,
         rotation.table,
         layout.lanes,
         layout.indices,
@@ -121,7 +132,9 @@ def rope_store(
         PAGE_SIZE=page_size,
         BLOCK_H=HEADS_PER_PROGRAM,
         BLOCK_D=power_of_two(dim),
-        num_warps=2,
+        NORMED_VALUES=values != Values.AS_GIVEN,
+        ABSENT=absent,
+        num_warps=2 * ceil_div(dim, 128),
         **chained(qkv.device),
     )
     return q

@@ -12,8 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels.experts import Mixture
-from kernels.launch import begin, ceil_div, chained, power_of_two
+from kernels.launch import begin, ceil_div, chained, fetch, power_of_two, stages_that_fit
 from kernels.layout import Layout
+
+# By tokens, up to: the side of a tile of the router's product, and the parts of its sum. Few tokens
+# give few tiles, so the sum over the hidden size is shared out too.
+SCORE_TILINGS = (256, 32, 8), (1024, 64, 2), (4096, 64, 1), (2**31, 128, 1)
 
 
 class Queues(NamedTuple):
@@ -25,6 +29,7 @@ class Queues(NamedTuple):
     lengths: Tensor  # [experts]
     entries: Tensor  # [experts, tokens]
     weights: Tensor  # [tokens, parts], float32
+    counter: Tensor  # [1], at 0: a kernel may share out its tiles by it
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -33,6 +38,7 @@ def _score(
     router: tl.tensor,
     logits: tl.tensor,
     lengths: tl.tensor,
+    counter: tl.tensor,
     tokens: tl.tensor,
     ROUTED: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -44,10 +50,16 @@ def _score(
     BLOCK_E: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    SHARE: tl.constexpr = HIDDEN * BLOCK_N // SPLITS // 128  # of the router, for each thread
+    EVEN: tl.constexpr = SHARE > 0 and SHARE % 8 == 0 and ROUTED % BLOCK_N == 0
+    if CHAINED and EVEN and tl.program_id(1) == 0:
+        piece = (tl.program_id(0) * SPLITS + tl.program_id(2)) * 128 + tl.arange(0, 128)
+        fetch(router + piece * SHARE, SHARE * router.dtype.element_ty.primitive_bitwidth // 8)
     begin(CHAINED)
     if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
         every = tl.arange(0, BLOCK_E)
         tl.store(lengths + every, 0, every < EXPERTS)
+        tl.store(counter, 0)
     expert = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     split = tl.program_id(2)
@@ -117,11 +129,13 @@ def _choose(
     CHAINED: tl.constexpr,
     POOL_TOKENS: tl.constexpr = 0,  # if set, each run of so many tokens has its own row of `bias`
 ) -> None:
-    begin(CHAINED)
     ROUTED: tl.constexpr = GROUPS * WIDTH
     NEVER: tl.constexpr = -float("inf")
+    TAKEN: tl.constexpr = -(2**31)
     token = tl.program_id(0)
     live = tl.load(lanes + token // BLOCK_SIZE) >= 0
+    is_last = tl.load(lanes + (token + 1) // BLOCK_SIZE, token + 1 < tokens, -1) < 0
+    begin(CHAINED)
     group, member = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_W)[None, :]
     expert = group[:, None] * WIDTH + member
     real = (group < GROUPS)[:, None] & (member < WIDTH)
@@ -147,22 +161,29 @@ def _choose(
         beaten_by = tl.sum(((merit[None, :] > merit[:, None]) | tied).to(tl.int32), 1)
         choice = tl.where((beaten_by < TOP_GROUPS)[:, None], choice, NEVER)
 
+    # A warp finds the largest integer in one instruction. These are in the order of the floats.
+    bits = choice.to(tl.int32, bitcast=True)
+    key = tl.where(real, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), TAKEN + 1), TAKEN)
+    key = tl.reshape(key, [BLOCK_G * BLOCK_W])
+    index = tl.reshape(tl.where(real, expert, ROUTED), [BLOCK_G * BLOCK_W])
+    score_bits = tl.reshape(score.to(tl.int32, bitcast=True), [BLOCK_G * BLOCK_W])
     part = tl.arange(0, BLOCK_P)
-    chosen = ROUTED + part - TOP_K
-    weight = tl.zeros([BLOCK_P], tl.float32)
+    chosen, weight = ROUTED + part - TOP_K, tl.zeros([BLOCK_P], tl.float32)
     for rank in tl.static_range(TOP_K):
-        # With NaN scores nothing equals the maximum, and the default keeps the index in range.
-        winner = tl.min(tl.where(choice == tl.max(choice), expert, ROUTED - 1 - rank + ROUTED))
-        winner %= ROUTED
-        won = real & (expert == winner)
-        chosen = tl.where(part == rank, winner, chosen)
-        weight = tl.where(part == rank, tl.sum(tl.where(won, score, 0.0)), weight)
-        choice = tl.where(won, NEVER, choice)
+        winner = tl.min(tl.where(key == tl.max(key), index, ROUTED))
+        own = tl.sum(tl.where(index == winner, score_bits, 0)).to(tl.float32, bitcast=True)
+        chosen, weight = tl.where(part == rank, winner, chosen), tl.where(part == rank, own, weight)
+        key = tl.where(index == winner, TAKEN, key)
     if NORMALIZE:
         weight /= tl.sum(weight) + 1e-20
     used = (part < PARTS) & live
     tl.store(weights + token * PARTS + part, tl.where(part < TOP_K, weight * scale, 1.0), used)
-    place = tl.atomic_add(lengths + chosen, 1, used, sem="relaxed")
+    # A shared expert's queue needs no counter, since any padding follows the last live token.
+    routed = part < TOP_K
+    place = tl.where(
+        routed, tl.atomic_add(lengths + chosen, 1, used & routed, sem="relaxed"), token
+    )
+    tl.store(lengths + chosen, token + 1, used & ~routed & is_last)
     tl.store(entries + chosen * tokens + place, token * PARTS + part, used & (place < tokens))
 
 
@@ -170,37 +191,41 @@ def route(x: Tensor, mixture: Mixture, layout: Layout, invariant: bool = False) 
     """Assigns tokens to experts' queues. Padding joins none, so it reads no expert's weights."""
     (tokens, hidden), routed = x.shape, len(mixture.router)
     experts, parts = routed + mixture.shared, mixture.top_k + mixture.shared
-    # Few tokens give few tiles, so the sum over the hidden size is shared out too.
-    rows, columns, splits = (32, 32, 8) if tokens <= 256 else (64, 64, 2 if tokens <= 1024 else 1)
+    side, splits = next(tiling for most, *tiling in SCORE_TILINGS if tokens <= most)
     splits = 4 if invariant else splits
     logits = x.new_empty(tokens, splits, routed, dtype=torch.float32)
     queues = Queues(
         x.new_empty(experts, dtype=torch.int32),
         x.new_empty(experts, tokens, dtype=torch.int32),
         x.new_empty(tokens, parts, dtype=torch.float32),
+        x.new_empty(1, dtype=torch.int32),
     )
-    _score[(ceil_div(routed, columns), ceil_div(tokens, rows), splits)](
+    _score[(ceil_div(routed, side), ceil_div(tokens, side), splits)](
         x,
         mixture.router,
         logits,
         queues.lengths,
+        queues.counter,
         tokens,
         ROUTED=routed,
         EXPERTS=experts,
         HIDDEN=hidden,
         SPLITS=splits,
-        BLOCK_M=rows,
-        BLOCK_N=columns,
+        BLOCK_M=side,
+        BLOCK_N=side,
         BLOCK_K=min(256 // x.element_size(), power_of_two(hidden, 16)),
         BLOCK_E=power_of_two(experts),
-        num_stages=3,
+        num_warps=max(4, side // 16),
+        num_stages=stages_that_fit(3, 2 * side * 256, x.device),
         **chained(x.device),
     )
     _choose[(tokens,)](
         logits,
         _pooled_bias(logits, mixture) if mixture.pool else mixture.bias,
         layout.lanes,
-        *queues,
+        queues.lengths,
+        queues.entries,
+        queues.weights,
         tokens,
         mixture.scale,
         SPLITS=splits,

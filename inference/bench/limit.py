@@ -23,6 +23,7 @@ from inference.models.shapes import tensor_shapes
 from inference.models.spec import ModelSpec
 from kernels.experts import Mixture, route
 from kernels.layout import Layout
+from kernels.linear import Rows, exact
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ def experts_reached(
     size, kernels = model.decoder.spec.block_size, model.decoder.kernels
     seen: dict[int, list[int]] = {}
 
-    def counting(x: Tensor, mixture: Mixture, layout: Layout, *routed_by: Tensor) -> Tensor:
-        chosen, _ = route((*routed_by, x)[0], mixture)
-        seen.setdefault(len(x) // size, []).append(len(chosen.unique()))
+    def counting(x: Rows, mixture: Mixture, layout: Layout, *routed_by: Tensor) -> Tensor:
+        chosen, _ = route((*routed_by, exact(x))[0], mixture)
+        seen.setdefault(len(exact(x)) // size, []).append(len(chosen.unique()))
         return kernels.experts(x, mixture, layout, *routed_by)
 
     decoder = copy(model.decoder)

@@ -21,7 +21,7 @@ ROWS = {
     "flashinfer": "attention",
     "_rope_store": "qk_norm_rope_kv_write",
     "_add_norm": "residual_and_norm",
-    "_silu_mul": "activation",
+    "_gate": "activation",
     "_quantize": "quantising",
     "_pick": "token_choice",
     "_fill": "token_choice",

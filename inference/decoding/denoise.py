@@ -211,7 +211,7 @@ class Denoiser:
         return Aim(current * size, self._lanes.blocks[lanes, current], first_rows, settings)
 
     def _settings_in_pass(self, lanes: Ints, opening: Flags) -> NDArray[Any]:
-        settings = self._settings[lanes]
-        if self._spec.shifted:  # opening a block takes the likeliest token for its first position
+        settings = self._settings.take(lanes)
+        if self._spec.shifted and opening.any():  # a block's first token is the likeliest one
             settings["window"][opening], settings["temperature"][opening] = 1, 0
         return settings

@@ -8,7 +8,7 @@ so that an answer cannot end between two drafts.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class SpeculativePlan(SamplingPlan):
     drafts: list[Draft]
     opening: Flags  # of each target
     guessing: bool
-    # If so, the sampler puts here [4, rows]: each row's token and runner-up, and their confidences.
+    # If so, the sampler puts here [rows, 4]: each row's token and runner-up, and their confidences.
     ranked: list[Ints] = field(default_factory=list)
     reached: list[int] = field(default_factory=list)  # the drafts' targets that count, in order
 
@@ -53,12 +53,13 @@ class Speculator(Denoiser):
         self._max_drafts, self._guesses, self._budget = max_drafts, guesses, budget
         self.draft_tokens = MOST_TOKENS * guesses
         self._kinds = np.zeros(len(lanes.active), np.uint8)
+        self._drawing: set[int] = set()  # lanes with a temperature
         self._empty: State = (BLANK,) * spec.block_size
         self._blanks: dict[int, list[Blank]] = {}  # by lane, as the last pass predicted them
         # Of the pass that is being launched: None unless it speculates.
         self._drafts: list[Draft] | None = None
         self._first_blocks: list[int] = []  # the block of the pass that each draft predicts
-        self._sources = np.zeros(0, np.int32)  # the block that each added one was put after
+        self._places: list[int] = []  # where each of the other blocks has moved to
         self._guessing = False
 
     def configure(self, lane: int, decoding: Decoding) -> None:
@@ -68,6 +69,7 @@ class Speculator(Denoiser):
         guesses = self._guesses and own["steps"] == self._spec.block_size
         edits = own["edit_threshold"] < NEVER
         self._kinds[lane] = GUESSES * guesses | EDITS * edits | EXTRAS * uses_extras(decoding)
+        (self._drawing.add if own["temperature"] else self._drawing.discard)(lane)
 
     def extend(self, pass_input: PassInput) -> PassInput:
         state, host, size = self._lanes, pass_input.layout, self._spec.block_size
@@ -77,7 +79,7 @@ class Speculator(Denoiser):
         if kinds & EXTRAS or not (kinds & EDITS or (kinds & GUESSES and room > 0)):
             state.spare = 0
             return pass_input
-        rows = np.flatnonzero(host.indices == state.current[host.lanes])
+        [rows] = (host.indices == state.current[host.lanes]).nonzero()
         share = room // max(len(rows), 1) if kinds & GUESSES else 0
         if not len(rows) or not (share > 0 or kinds & EDITS) or not self._budget.allows():
             return pass_input
@@ -87,7 +89,8 @@ class Speculator(Denoiser):
         if not self._guessing:
             rows = rows[(state.blocks[host.lanes[rows], host.indices[rows]] != BLANK).all(1)]
         found = {}
-        for row, lane in zip(rows.tolist(), host.lanes[rows].tolist(), strict=True):
+        for row in rows.tolist():
+            lane = host.lanes.item(row)
             if drafts := self._propose(lane, blanks.get(lane, []), share, len(rows)):
                 found[row] = drafts
                 self._drafts += drafts
@@ -103,63 +106,82 @@ class Speculator(Denoiser):
         """
         if not isinstance(plan, SpeculativePlan):
             return super().apply(plan, blocks)
-        state, targets = self._lanes, plan.targets
-        plain = len(blocks) - len(plan.drafts)
-        latest = {lane: row for row, lane in enumerate(targets.lanes[:plain].tolist())}
+        state, lanes, after = self._lanes, plan.targets.lanes.tolist(), blocks.tolist()
+        plain = len(lanes) - len(plan.drafts)
+        latest = {lane: row for row, lane in enumerate(lanes[:plain])}
         advanced: dict[int, int] = {}
-        after = blocks.tolist() if plan.drafts else []
         # A draft comes after all that lead to it, so one look at each is enough.
         for row, (lane, wanted, passes, advances, _) in enumerate(plan.drafts, plain):
             # Only draws depend on the number of a pass.
-            on_time = advances or passes == state.passes[lane] or not self._draws(lane)
+            on_time = advances or lane not in self._drawing or passes == state.passes[lane]
             if not on_time or tuple(after[latest[lane]]) != wanted:
-                blocks[row] = targets.before[row]
+                blocks[row] = plan.targets.before[row]
                 continue
             plan.reached.append(row)
             (advanced if advances else latest)[lane] = row
             state.passes[lane] += not advances
 
-        done = np.zeros(len(blocks), np.bool_)
-        for by_lane in filter(None, (latest, advanced)):
-            rows = np.fromiter(by_lane.values(), np.int32)
-            if by_lane is advanced:
-                state.passes[targets.lanes[rows]] += not self._spec.shifted
-            done[rows] = state.apply(targets.take(rows) if plan.drafts else targets, blocks[rows])
+        done = np.zeros(len(lanes), np.bool_)
+        self._store(plan, latest, after, blocks, done)
+        for lane in advanced:
+            state.passes[lane] += not self._spec.shifted
+        self._store(plan, advanced, after, blocks, done)
         self._budget.reward(len(plan.reached), plain)
         if plan.guessing:
-            self._remember(plan, latest | advanced, blocks, done)
+            self._remember(plan, latest | advanced, after, done)
         return done
 
-    def _draws(self, lane: int) -> bool:
-        return bool(self._settings["temperature"][lane])
+    def _store(
+        self,
+        plan: SpeculativePlan,
+        targets: dict[int, int],
+        after: list[list[int]],
+        blocks: Ints,
+        done: Flags,
+    ) -> None:
+        """Does as `Lanes.apply`, for one target of each of some lanes. The GPU is waiting."""
+        state, judged = self._lanes, []
+        for lane, row in targets.items():
+            if plan.guessing and BLANK in after[row] and self._stops(lane).isdisjoint(after[row]):
+                state.blocks[lane, plan.targets.current.item(row)] = blocks[
+                    row
+                ]  # it can only go on
+            else:
+                judged.append(row)
+        if judged:
+            rows = slice(judged[0], judged[0] + 1) if len(judged) == 1 else np.array(judged)
+            done[rows] = state.apply(plan.targets.take(rows), blocks[rows])
+
+    def _stops(self, lane: int) -> set[int]:
+        return set(self._lanes.stop_ids[lane].tolist())
 
     def _remember(
-        self, plan: SpeculativePlan, targets: dict[int, int], blocks: Ints, done: Flags
+        self, plan: SpeculativePlan, targets: dict[int, int], after: list[list[int]], done: Flags
     ) -> None:
         """Keeps the likeliest tokens for each blank that is left, in the order of filling."""
-        ranked = plan.ranked[0]
-        (firsts, seconds), (sure, of_rest) = ranked[:2].tolist(), ranked[2:].view("f4").tolist()
-        pick_rows = np.where(blocks == BLANK, plan.pick_rows, UNREAD).tolist()
+        tokens, confidences = plan.ranked[0], plan.ranked[0].view(np.float32)
         for lane, target in targets.items():
-            if done[target] or not self._kinds[lane] & GUESSES:
+            if done.item(target) or not self._kinds.item(lane) & GUESSES:
                 continue
-            rows = [(offset, row) for offset, row in enumerate(pick_rows[target]) if row != UNREAD]
-            if plan.rules.order[target] != Order.LEFTMOST:
-                rows.sort(key=lambda pair: -sure[pair[1]])
-            self._blanks[lane] = [
-                (offset, ((firsts[row], sure[row]), (seconds[row], (1 - sure[row]) * of_rest[row])))
-                for offset, row in rows[: self._max_drafts]
-            ]
+            places = enumerate(zip(after[target], plan.pick_rows[target].tolist(), strict=True))
+            rows = [(at, row) for at, (token, row) in places if token == BLANK and row != UNREAD]
+            if plan.rules.order.item(target) != Order.LEFTMOST:
+                rows.sort(key=lambda pair: -confidences.item(pair[1], 2))
+            self._blanks[lane] = blanks = []
+            for offset, row in rows[: self._max_drafts]:
+                sure, of_rest = confidences.item(row, 2), confidences.item(row, 3)
+                second = tokens.item(row, 1), (1 - sure) * of_rest
+                blanks.append((offset, ((tokens.item(row, 0), sure), second)))
 
     def _propose(self, lane: int, blanks: list[Blank], share: int, requests: int) -> list[Draft]:
         """Returns a lane's drafts. Its guesses add at most `share` blocks to the pass."""
-        state, size, edits = self._lanes, self._spec.block_size, self._kinds[lane] & EDITS
-        current, passes = int(state.current[lane]), int(state.passes[lane])
+        state, size, edits = self._lanes, self._spec.block_size, self._kinds.item(lane) & EDITS
+        current, passes = state.current.item(lane), state.passes.item(lane)
         block: State = tuple(state.blocks[lane, current].tolist())
-        stops = set(state.stop_ids[lane].tolist())
-        paged = int(state.paged[lane]) - current - 1  # blocks after the current one
-        output = slice(max(int(state.prompt_length[lane]) - current * size, 0), None)
-        has_next = current + 1 < state.last[lane]
+        stops = self._stops(lane)
+        paged = state.paged.item(lane) - current - 1  # blocks after the current one
+        output = slice(max(state.prompt_length.item(lane) - current * size, 0), None)
+        has_next = current + 1 < state.last.item(lane)
         next_block = [] if self._spec.shifted else [self._empty]
         if paged < len(next_block) or not stops.isdisjoint(block[output]):
             return []
@@ -181,36 +203,31 @@ class Speculator(Denoiser):
 
     def _insert(self, pass_input: PassInput, found: dict[int, list[Draft]]) -> PassInput:
         """Puts each lane's drafts after its current block, whose place in the pass is their key."""
-        host, opens = pass_input.layout, self._spec.shifted
-        sources, steps, branches, added = [], [], [], []
-        self._first_blocks = []
-        for row, drafts in found.items():
-            current, step = int(host.indices[row]), 0
-            for draft in drafts:
+        host, opens, mask = pass_input.layout, self._spec.shifted, self._spec.banned_id
+        # For each block: its lane, index, trunk and fork, and its row among the old and added ids.
+        table: list[tuple[int, ...]] = []
+        added: list[list[int]] = []
+        self._first_blocks, self._places, forked = [], [], False
+        lanes = host.lanes.tolist()
+        for row, (lane, current) in enumerate(zip(lanes, host.indices.tolist(), strict=True)):
+            self._places.append(len(table))
+            table.append((lane, index := current, 0, 0, row))
+            for draft in found.get(row, ()):
                 # A draft that adds only the next block follows the current one as it is.
                 stands_in = bool(draft.blocks) and draft.blocks[0] is draft.state
-                branch = (current, current + step + 1) if stands_in else (0, 0)
+                branch = (current, index + 1) if stands_in else (0, 0)
+                forked |= stands_in
                 for block in draft.blocks:
-                    step += 1
-                    sources.append(row)
-                    steps.append(step)
-                    branches.append(branch)
-                    added.append(block)
-                self._first_blocks.append(row + len(added) + (opens and draft.advances))
-        self._sources = np.array(sources, np.int32)
+                    table.append((lane, index := index + 1, *branch, len(lanes) + len(added)))
+                    added.append([mask if token == BLANK else token for token in block])
+                self._first_blocks.append(len(table) - 1 + (opens and draft.advances))
         if not added:
             return pass_input
 
-        counts = np.bincount(self._sources, minlength=len(host.lanes)) + 1
-        places = self._sources + np.arange(1, len(added) + 1)
-        lanes, indices = host.lanes.repeat(counts), host.indices.repeat(counts)
-        indices[places] += steps
-        ids = pass_input.ids.repeat(counts, 0)
-        ids[places] = added
-        ids[ids == BLANK] = self._spec.banned_id
-        forks = np.zeros((2, len(lanes)), np.int32)
-        forks.T[places] = branches
-        layout = HostLayout(lanes, indices, host.page_table, (), tuple(forks) * bool(forks.any()))
+        columns = np.array(table, np.int32).T
+        ids = np.concatenate([pass_input.ids, np.array(added, np.int32)]).take(columns[4], 0)
+        branches = (columns[2], columns[3]) if forked else ()
+        layout = HostLayout(columns[0], columns[1], host.page_table, (), branches)
         return PassInput(layout, ids, pass_input.prompt_tokens)
 
     def _plan(self, moments: Moments, aim: Aim) -> SamplingPlan:
@@ -225,21 +242,25 @@ class Speculator(Denoiser):
 
     def _with_drafts(self, moments: Moments, aim: Aim, drafts: list[Draft]) -> tuple[Moments, Aim]:
         size, shifted = self._spec.block_size, self._spec.shifted
-        numbers = [(draft.lane, draft.passes, draft.advances) for draft in drafts]
-        lanes, passes, advances = np.array(numbers, np.int32).T
-        current, opening = self._lanes.current[lanes] + advances, (advances > 0) & shifted
-        before = np.array([self._empty if d.advances else d.state for d in drafts], np.int32)
-        first_rows = np.array(self._first_blocks, np.int32) * size - shifted
-        own_moments = Moments(lanes, current, opening, passes, np.zeros_like(passes))
-        own_aim = Aim(current * size, before, first_rows, self._settings_in_pass(lanes, opening))
+        rows = []
+        plain = zip(*(column.tolist() for column in (*moments, aim.first_rows)), strict=True)
+        for lane, current, opening, passes, post_passes, first_row in plain:
+            last_block = (first_row + shifted) // size - opening
+            first_row += (
+                self._places[last_block] - last_block
+            ) * size  # past earlier lanes' drafts
+            rows.append((lane, current, opening, passes, post_passes, first_row))
+        for draft, first_block in zip(drafts, self._first_blocks, strict=True):
+            current = self._lanes.current.item(draft.lane) + draft.advances
+            opening, first_row = draft.advances and shifted, first_block * size - shifted
+            rows.append((draft.lane, current, opening, draft.passes, 0, first_row))
 
-        # The drafts of earlier lanes have moved the rows of the plain targets.
-        last_blocks = (aim.first_rows + shifted) // size - moments.opening
-        aim = aim._replace(
-            first_rows=aim.first_rows + self._sources.searchsorted(last_blocks) * size
+        lanes, current, opens, passes, post_passes, first_rows = np.array(rows, np.int32).T
+        opening = opens.astype(np.bool_)
+        states = np.array([self._empty if d.advances else d.state for d in drafts], np.int32)
+        before, settings = (
+            np.concatenate([aim.before, states]),
+            self._settings_in_pass(lanes, opening),
         )
-        return Moments(*_joined(moments, own_moments)), Aim(*_joined(aim, own_aim))
-
-
-def _joined(first: tuple[Any, ...], second: tuple[Any, ...]) -> list[Any]:
-    return [np.concatenate(pair) for pair in zip(first, second, strict=True)]
+        moments = Moments(lanes, current, opening, passes, post_passes)
+        return moments, Aim(current * size, before, first_rows, settings)

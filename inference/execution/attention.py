@@ -53,6 +53,12 @@ def choose_attention(name: str, model: Model, kv: Tensor) -> AttentionBackends:
     if name == "flashinfer":
         flashinfer = _open_flashinfer(model, kv)
         return AttentionBackends(flashinfer, flashinfer)
+    if name == "auto" and model.hopper:
+        from kernels.hopper.attention import HopperAttention
+
+        return AttentionBackends(
+            *(HopperAttention(wide, spec.block_size) for wide in (False, True))
+        )
     narrow = TritonAttention(wide=False)
     prompts: Attention = TritonAttention(wide=True)
     fills_a_tile = spec.unit * spec.heads // kv.shape[2] >= FLASHINFER_ROWS

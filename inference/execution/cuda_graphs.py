@@ -68,6 +68,7 @@ class _Graph:
         self._attend.update(idle)
         self._forward(out)
         torch.cuda.current_stream().synchronize()
+        self._attend.update(idle)
         self._graph.capture_begin(memory, capture_error_mode="thread_local")  # type: ignore[arg-type]
         try:
             self._forward(out)

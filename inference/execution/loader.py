@@ -22,7 +22,7 @@ from inference.models.sources import TensorSource
 from inference.models.weights import WeightReader
 from inference.parallel.devices import rank_gpus
 from inference.parallel.group import Group, results
-from kernels.suite import reference_kernels, tuned_kernels
+from kernels.suite import hopper_kernels, reference_kernels, tuned_kernels
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ class Model:
     tuned: bool
     kept_fp8: bool = False  # some matrices are in FP8 as they were published
     invariant: bool = False  # its kernels give a token the same result in any pass
+    hopper: bool = False  # it uses the kernels of `kernels.hopper`
     group: Group | None = None  # the other ranks, if `decoder` is only a part; one engine uses it
 
 
@@ -114,12 +115,15 @@ def build_part(
         rank=rank,
         ranks=config.tensor_parallel,
     )
-    kernels = (tuned_kernels if tuned else reference_kernels)(invariant)
+    hopper = fast_fp8 and torch.cuda.get_device_capability(device) == (9, 0)
+    kernels = (hopper_kernels if hopper else tuned_kernels if tuned else reference_kernels)(
+        invariant
+    )
     network = NETWORKS[FAMILIES[checkpoint.spec.family].architecture.network]
     decoder = network(spec, reader, kernels, fp8)
     if on_gpu:
         torch.cuda.current_stream(device).synchronize()  # passes run on another stream
-    return Model(checkpoint, decoder, tuned, reader.kept_fp8, invariant)
+    return Model(checkpoint, decoder, tuned, reader.kept_fp8, invariant, hopper)
 
 
 def choose_device(name: str) -> torch.device:

@@ -49,9 +49,9 @@ class Sampler:
         if processor and processor.needs_floats:
             step = min(step, FLOAT_ROWS)
         for start in range(0, len(hidden_rows), step):
-            part = slice(start, start + step)
+            part, whole = slice(start, start + step), len(hidden_rows) <= step
             logits = decoder.logits(hidden.index_select(0, hidden_rows[part]))
-            own = Sampling(*(values[part] for values in sampling))
+            own = Sampling(*(sampling if whole else (values[part] for values in sampling)))
             parts.append(self._pick(logits, part, own, processor))
             del logits  # or two would be held at once
         picks = parts[0] if len(parts) == 1 else Picks(*map(torch.cat, zip(*parts, strict=True)))
@@ -83,30 +83,23 @@ class SpeculativeSampler(Sampler):
         super().__init__(decoder, lanes, tuned, pass_tokens)
         # A pass that opens blocks, or carries the next ones, reads a few more rows than its limit.
         rows = 2 * drafts.MOST_TOKENS
-        self._greedy = torch.zeros(rows, dtype=torch.float32, device=decoder.device)
-        self._ranked = torch.empty(4 * rows, dtype=torch.int32, pin_memory=self._greedy.is_cuda)
-        self._parts: list[tuple[Tensor, ...]] | None = None
+        self._ranked = torch.empty(rows, 4, dtype=torch.int32, pin_memory=self._blocks.is_pinned())
+        self._guessing = False
 
     def sample(self, hidden: Tensor, plan: SamplingPlan, extras: ExtrasPlan | None) -> None:
-        if not (isinstance(plan, SpeculativePlan) and plan.guessing):
-            self._parts = None
-            return super().sample(hidden, plan, extras)
-        self._parts = []
+        self._guessing = False
+        if isinstance(plan, SpeculativePlan) and plan.guessing:
+            self._guessing = True
+            plan.ranked.append(self._ranked.numpy()[: len(plan.hidden_rows)])
         super().sample(hidden, plan, extras)
-        ranked = torch.cat([part for column in zip(*self._parts, strict=True) for part in column])
-        self._decoder.kernels.copy(target := self._ranked[: len(ranked)], ranked)
-        plan.ranked.append(target.numpy().reshape(4, -1))
 
     def _pick(
         self, logits: Tensor, part: slice, sampling: Sampling, processor: LogitProcessor | None
     ) -> Picks:
         picks = super()._pick(logits, part, sampling, processor)
-        if self._parts is not None:
-            logits.scatter_(1, picks.token.long()[:, None], LAST_RESORT)
-            greedy = sampling._replace(temperature=self._greedy[: len(logits)])
-            second = self._decoder.kernels.pick(logits, greedy, self._banned)
-            bits = picks.confidence.view(torch.int32), second.confidence.view(torch.int32)
-            self._parts.append((picks.token, second.token, *bits))
+        if self._guessing:
+            out = self._ranked[part.start : part.start + len(logits)]
+            self._decoder.kernels.rank(logits, picks, self._banned, out)
         return picks
 
 
@@ -195,8 +188,15 @@ class RenoisingSampler(Sampler):
             own = Sampling(*(values[part] for values in sampling))
             greedy = own._replace(temperature=torch.zeros_like(own.temperature))
             likeliest = self._pick(logits, part, greedy, processor).token
-            drawn = kernels.pick(logits.div_(schedule[part, None]), own, banned)
-            parts.append((likeliest, drawn.token, drawn.entropy, decoder.hints(logits)))
+            temperatures = schedule[part]
+            if plan.sampling.temperature[part].all():  # this saves a read and a write of the logits
+                own = own._replace(temperature=temperatures)
+            else:
+                logits /= temperatures[:, None]
+                temperatures = torch.ones_like(temperatures)
+            drawn = kernels.pick(logits, own, banned)
+            hint = decoder.hints(logits, temperatures)
+            parts.append((likeliest, drawn.token, drawn.entropy, hint))
             del logits
         *found, hints = map(torch.cat, zip(*parts, strict=True))
         for canvas, hint in zip(plan.canvases, hints.split(decoder.spec.block_size), strict=True):

@@ -39,12 +39,13 @@ def page_size_for(cache: CacheConfig, block_size: int) -> int:
 
 
 def weight_bytes(spec: ModelSpec, itemsize: int, fp8: bool, keeps_fp8: bool = False) -> int:
-    """`fp8` quantises the MLPs, and `keeps_fp8` leaves a checkpoint's own FP8 matrices so."""
+    """`fp8` quantises the matrices, and `keeps_fp8` leaves a checkpoint's own FP8 ones so."""
+    in_layers = fp8 or (keeps_fp8 and spec.published_in_fp8)
 
     def is_fp8(name: str, shape: Shape) -> bool:
-        if keeps_fp8 and spec.published_in_fp8:
-            return ".layers." in name and len(shape) > 1 and not name.endswith(ROUTERS)
-        return fp8 and (".mlp." in name or ".experts." in name) and "_proj" in name
+        if ".layers." in name:
+            return in_layers and len(shape) > 1 and not name.endswith(ROUTERS)
+        return fp8 and name.endswith("_head.weight")
 
     shapes = tensor_shapes(spec).items()
     return sum(

@@ -34,21 +34,19 @@ class Staging:
         total = sum(sizes)
         if total > len(self._host):
             self._host = torch.empty(2 * total, dtype=torch.int32, pin_memory=True)
-        words, start = self._host.numpy(), 0
-        for array, size in zip(arrays, sizes, strict=True):
-            words[start : start + array.size].view(_type(array))[:] = array.reshape(-1)
-            start += size
         packed = torch.empty(total, dtype=torch.int32, device=self._device)
+        words = self._host.numpy()
+        as_ints, as_floats = (words, packed), (words.view(np.float32), packed.view(torch.float32))
+        parts, start = [], 0
+        for array, size in zip(arrays, sizes, strict=True):
+            on_host, on_device = as_floats if array.dtype.kind == "f" else as_ints
+            on_host[start : start + array.size] = array.reshape(-1)
+            part = on_device.as_strided((array.size,), (1,), start)
+            parts.append(part if array.ndim == 1 else part.view(array.shape))
+            start += size
         self._copy(packed, self._host[:total])
         self._read.record()
-        parts = (
-            part[: array.size].view(array.shape)
-            for part, array in zip(packed.split(sizes), arrays, strict=True)
-        )
-        return [
-            part.view(torch.float32) if array.dtype.kind == "f" else part
-            for part, array in zip(parts, arrays, strict=True)
-        ]
+        return parts
 
 
 def _type(array: NDArray[Any]) -> type[np.generic]:

@@ -11,6 +11,7 @@ from inference.models.spec import ModelSpec
 from inference.models.weights import Experts, Layer, WeightReader
 from kernels.experts import Mixture
 from kernels.layout import Attend, Layout
+from kernels.linear import is_fp8
 from kernels.suite import Kernels
 
 
@@ -19,7 +20,8 @@ class Decoder(Network):
         super().__init__(spec, kernels, reader.embedding())
         self.layers = [self._prepare(reader.layer(index), fp8) for index in range(spec.layers)]
         self.norm = reader.norm()
-        self.head = kernels.pack(self.embedding if (head := reader.head()) is None else head)
+        head = reader.head()  # a tied one stays as it is, since FP8 would be a second copy
+        self.head = kernels.pack(self.embedding) if head is None else self._prepared(head, fp8)
         self._rotation = self._rotate_by(spec.attention[0].rope)
 
     def forward(self, ids: Tensor, layout: Layout, attend: Attend, pool: list[Tensor]) -> Tensor:
@@ -27,12 +29,14 @@ class Decoder(Network):
         x = F.embedding(ids, self.embedding)
         residual = torch.zeros_like(x)
         for layer, kv in zip(self.layers, pool, strict=True):
-            x = kernels.add_norm(x, residual, layer.input_norm, eps)
+            x = kernels.add_norm(x, residual, layer.input_norm, eps, is_fp8(layer.qkv))
             qkv = kernels.linear(x, layer.qkv, layer.qkv_bias)
             norms = None if layer.q_norm is None else (layer.q_norm, layer.k_norm)
             q = kernels.rope_store(qkv, norms, eps, self._rotation, layout, kv)
             x = kernels.partial_linear(attend(q, kv).flatten(1), layer.out, layer.out_bias)
-            x = kernels.add_norm(self._summed(x), residual, layer.post_norm, eps)
+            x = kernels.add_norm(
+                self._summed(x), residual, layer.post_norm, eps, is_fp8(layer.mlp.gate_up)
+            )
             if isinstance(layer.mlp, Experts):
                 x = kernels.experts(x, self._mixture(layer.mlp), layout)
             else:
@@ -65,7 +69,10 @@ class Decoder(Network):
         )
 
     def _prepare(self, layer: Layer, fp8: bool) -> Layer:
-        """With `fp8`, it quantises the MLP, which has most of the bytes, but not the router."""
+        """With `fp8`, it quantises every matrix but the router."""
         mlp, prepared = layer.mlp, self._prepared
-        mlp = replace(mlp, gate_up=prepared(mlp.gate_up, fp8), down=prepared(mlp.down, fp8))
-        return replace(layer, qkv=prepared(layer.qkv), out=prepared(layer.out), mlp=mlp)
+        gate_up, down = prepared(mlp.gate_up, fp8), prepared(mlp.down, fp8)
+        if isinstance(mlp, Experts):
+            gate_up, down = self.kernels.pack_experts(gate_up, down)
+        mlp = replace(mlp, gate_up=gate_up, down=down)
+        return replace(layer, qkv=prepared(layer.qkv, fp8), out=prepared(layer.out, fp8), mlp=mlp)

@@ -14,29 +14,35 @@ from inference.models.weights import Mlp, WeightReader
 from kernels.experts import Mixture
 from kernels.host import Role
 from kernels.layout import Attend, Layout, TokenAttend
-from kernels.linear import Weight, gelu_gate
+from kernels.linear import Weight
+from kernels.rope import Values
 from kernels.suite import Kernels
 
+SIDES = ENCODER, DECODER
 SPARE_COLUMNS = 16  # of logits, for the banned id. So many keep the rows aligned.
 
 
 @dataclass
 class _Layer:
-    norms: list[Tensor]  # in the order of LAYER_NORMS
+    input_norm: Tensor  # [1, hidden]
+    attended_norm: Tensor  # [1, hidden]
+    branch_norms: Tensor  # [3, hidden]: before the MLP, the experts and the router
+    joining_norms: Tensor  # [3, hidden]: after the MLP, the experts and their sum
     qkv: Weight  # without V's rows, where the layer takes its values from its keys
     q_norm: Tensor
     k_norm: Tensor
     out: Weight
     mlp: Mlp
-    router_norm: Tensor
     mixture: Mixture
-    scalars: Tensor  # [2, 1]: for the context, and for a block
 
 
 class Gemma(Network):
     def __init__(self, spec: ModelSpec, reader: WeightReader, kernels: Kernels, fp8: bool) -> None:
         super().__init__(spec, kernels, reader.tensor(f"{DECODER}.embed_tokens.weight"))
         self.layers = [self._read_layer(reader, index, fp8) for index in range(spec.layers)]
+        # [layer, 2]: what multiplies a layer's result, for the context and for a block.
+        names = (f"{side}.layers.{n}.layer_scalar" for n in range(spec.layers) for side in SIDES)
+        self._scalars = reader.tensor(*names).view(-1, len(SIDES))
         self._hint_norm = reader.tensor(f"{DECODER}.self_conditioning.pre_norm.weight")
         self._hint_mlp = self._read_mlp(reader, f"{DECODER}.self_conditioning", fp8=False)
         self.norm = reader.tensor(f"{DECODER}.norm.weight")
@@ -52,57 +58,57 @@ class Gemma(Network):
         in_block = layout.roles != Role.CONTEXT
         x = F.embedding(ids, self.embedding) * self._embedding_scale
         hint = self._mlp(self._rms(layout.hints[: len(ids)], self._hint_norm), self._hint_mlp)
-        x = torch.where(in_block[:, None], self._rms(x + hint), x)
-        roles = in_block.long()
+        hinted = self._rms(x + (hint.sum(1) if hint.ndim == 3 else hint))
+        residual = torch.where(in_block[:, None], hinted, x)
+        scalars = torch.where(in_block, self._scalars[:, 1:], self._scalars[:, :1])
+        x = self._rms(residual, self.layers[0].input_norm[0])
+        next_norms = [*(layer.input_norm for layer in self.layers[1:]), self.norm[None]]
+        sandwich, eps = self.kernels.sandwich_norm, self.spec.norm_eps
         for index, (layer, kv) in enumerate(zip(self.layers, pool, strict=True)):
-            before, attended, *norms = layer.norms
-            seen = self._attention(self._rms(x, before), index, layout, attend, kv)
-            x = x + self._rms(seen, attended)
-            x = (x + self._feed_forward(x, layer, norms, layout)) * layer.scalars[roles]
-        return self._rms(x, self.norm)
+            seen = self._attention(x, index, layout, attend, kv)
+            to_mlp, to_experts, routed_by = sandwich(
+                [seen], layer.attended_norm, residual, layer.branch_norms, eps
+            )
+            dense = self._mlp(to_mlp, layer.mlp)
+            mixed = self.kernels.experts(to_experts, layer.mixture, layout, routed_by)
+            [x] = sandwich(
+                [dense, mixed],
+                layer.joining_norms,
+                residual,
+                next_norms[index],
+                eps,
+                scalars[index],
+            )
+        return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        vocabulary, cap = self.spec.vocab_size, self.spec.logit_cap
-        logits = hidden.new_empty(len(hidden), vocabulary + SPARE_COLUMNS, dtype=torch.float32)
-        own, spare = logits.split([vocabulary, SPARE_COLUMNS], 1)
-        own.copy_(self.kernels.linear(hidden, self.head))
-        if cap:
-            logits.div_(cap).tanh_().mul_(cap)
-        spare.fill_(-torch.inf)
-        return logits
+        raw = self.kernels.linear(hidden, self.head)
+        return self.kernels.cap_logits(raw, self.spec.logit_cap, SPARE_COLUMNS)
 
     def mixtures(self) -> list[Mixture]:
         return [layer.mixture for layer in self.layers]
 
-    def hints(self, logits: Tensor) -> Tensor:
+    def hints(self, logits: Tensor, temperatures: Tensor) -> Tensor:
         """Returns the expected embedding of each row, which the next pass is conditioned on."""
-        probabilities = logits.softmax(-1)[:, : self.spec.vocab_size].to(self.dtype)
+        probabilities = self.kernels.probabilities(
+            logits, temperatures, self.spec.vocab_size, self.dtype
+        )
         return probabilities @ self.embedding * self._embedding_scale
 
     def _attention(
         self, x: Tensor, index: int, layout: Layout, attend: Attend, kv: Tensor
     ) -> Tensor:
         kernels, layer, own = self.kernels, self.layers[index], self.spec.attention[index]
-        heads = kernels.linear(x, layer.qkv).unflatten(1, (-1, own.head_dim))
-        values = self._rms(heads[:, -own.kv_heads :].contiguous())  # V's heads, or else K's
-        qkv = torch.cat([heads[:, : self.spec.heads + own.kv_heads], values], 1).flatten(1)
-        norms, rotation = (layer.q_norm, layer.k_norm), self._rotations[index]
-        q = kernels.rope_store(qkv, norms, self.spec.norm_eps, rotation, layout, kv)
+        qkv, norms = kernels.linear(x, layer.qkv), (layer.q_norm, layer.k_norm)
+        values = Values.NORMED_KEYS if own.keys_as_values else Values.NORMED
+        rotation = self._rotations[index]
+        q = kernels.rope_store(qkv, norms, self.spec.norm_eps, rotation, layout, kv, values)
         seen = cast(TokenAttend, attend)(q, kv, window=own.window, scale=1.0)
-        return kernels.linear(seen.flatten(1), layer.out)
-
-    def _feed_forward(
-        self, x: Tensor, layer: _Layer, norms: list[Tensor], layout: Layout
-    ) -> Tensor:
-        to_dense, from_dense, to_experts, from_experts, from_both = norms
-        dense = self._mlp(self._rms(x, to_dense), layer.mlp)
-        routed_by = self._rms(x, layer.router_norm)
-        mixed = self.kernels.experts(self._rms(x, to_experts), layer.mixture, layout, routed_by)
-        mixed = mixed.sum(1) if mixed.ndim == 3 else mixed
-        return self._rms(self._rms(dense, from_dense) + self._rms(mixed, from_experts), from_both)
+        return kernels.partial_linear(seen.flatten(1), layer.out)
 
     def _mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
-        return self.kernels.linear(gelu_gate(self.kernels.linear(x, mlp.gate_up)), mlp.down)
+        inner = self.kernels.gated_linear(x, mlp.gate_up, gelu=True)
+        return self.kernels.partial_linear(inner, mlp.down)
 
     def _rms(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], weight, self.spec.norm_eps)
@@ -116,11 +122,13 @@ class Gemma(Network):
         assert routing is not None
         down = reader.tensor(f"{at}.experts.down_proj")
         down *= reader.tensor(f"{at}.router.per_expert_scale")[:, None, None]
+        gate_up = self._prepared(reader.tensor(f"{at}.experts.gate_up_proj"), fp8)
+        gate_up, packed_down = self.kernels.pack_experts(gate_up, self._prepared(down, fp8))
         mixture = Mixture(
             router=reader.tensor(f"{at}.router.proj.weight"),
             bias=None,
-            gate_up=self._prepared(reader.tensor(f"{at}.experts.gate_up_proj"), fp8),
-            down=self._prepared(down, fp8),
+            gate_up=gate_up,
+            down=packed_down,
             top_k=routing.top_k,
             sigmoid=False,
             groups=1,
@@ -131,15 +139,19 @@ class Gemma(Network):
         )
         parts = "qk" if self.spec.attention[index].keys_as_values else "qkv"
         qkv = reader.matrix(*(f"{at}.self_attn.{part}_proj.weight" for part in parts))
-        scalars = reader.tensor(f"{ENCODER}.layers.{index}.layer_scalar", f"{at}.layer_scalar")
+        before, attended, to_mlp, from_mlp, to_experts, from_experts, from_both = (
+            reader.tensor(f"{at}.{name}.weight") for name in LAYER_NORMS
+        )
+        to_router = reader.tensor(f"{at}.router.scale") * self.spec.hidden**-0.5
         return _Layer(
-            norms=[reader.tensor(f"{at}.{name}.weight") for name in LAYER_NORMS],
-            qkv=self._prepared(qkv),
+            input_norm=before[None],
+            attended_norm=attended[None],
+            branch_norms=torch.stack([to_mlp, to_experts, to_router]),
+            joining_norms=torch.stack([from_mlp, from_experts, from_both]),
+            qkv=self._prepared(qkv, fp8),
             q_norm=reader.tensor(f"{at}.self_attn.q_norm.weight"),
             k_norm=reader.tensor(f"{at}.self_attn.k_norm.weight"),
-            out=self._prepared(reader.matrix(f"{at}.self_attn.o_proj.weight")),
+            out=self._prepared(reader.matrix(f"{at}.self_attn.o_proj.weight"), fp8),
             mlp=self._read_mlp(reader, f"{at}.mlp", fp8),
-            router_norm=reader.tensor(f"{at}.router.scale") * self.spec.hidden**-0.5,
             mixture=mixture,
-            scalars=scalars[:, None],
         )

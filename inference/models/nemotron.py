@@ -11,6 +11,7 @@ from inference.models.spec import ModelSpec
 from inference.models.weights import WeightReader
 from kernels.host import Role
 from kernels.layout import Attend, Layout
+from kernels.linear import is_fp8
 from kernels.suite import Kernels
 
 
@@ -34,25 +35,27 @@ class Nemotron(Decoder):
         x = F.embedding(ids, self.embedding)
         residual = torch.zeros_like(x)
         for index, (layer, kv) in enumerate(zip(self.layers, pool, strict=True)):
-            x = kernels.add_norm(x, residual, layer.input_norm, eps)
+            x = kernels.add_norm(x, residual, layer.input_norm, eps, is_fp8(layer.qkv))
             qkv = kernels.linear(x, layer.qkv, layer.qkv_bias)
-            q = kernels.rope_store(qkv, None, eps, self._rotation, layout, kv)
-            seen = attend(q if gains is None else q * gains, kv).flatten(1)
+            q = kernels.rope_store(qkv, None, eps, self._rotation, layout, kv, query_gains=gains)
+            seen = attend(q, kv).flatten(1)
             if self._drafting:
                 factors = self._drafting[index]
                 residual.addmm_(
                     self._summed(F.linear(seen, factors.down)).mul_(adapted), factors.up.T
                 )
             x = kernels.partial_linear(seen, layer.out, layer.out_bias)
-            x = kernels.add_norm(self._summed(x), residual, layer.post_norm, eps)
+            x = kernels.add_norm(
+                self._summed(x), residual, layer.post_norm, eps, is_fp8(layer.mlp.gate_up)
+            )
             x = kernels.partial_linear(kernels.gated_linear(x, layer.mlp.gate_up), layer.mlp.down)
             x = self._summed(x)
         return kernels.add_norm(x, residual, self.norm, eps)
 
     def _query_gains(self, positions: Tensor) -> Tensor | None:
-        """Returns [tokens, 1, 1], or None if no position of this context has a gain."""
+        """Returns [tokens], or None if no position of this context has a gain."""
         growth = self.spec.query_growth
         if growth is None or self.spec.context_length + self.spec.block_size <= growth.every:
             return None
         gains = 1 + growth.rate * (positions // growth.every).float().log1p()
-        return gains.to(self.dtype)[:, None, None]
+        return gains.to(self.dtype)

@@ -65,7 +65,7 @@ class TargetBlocks:
     stops_early: Flags  # a stop id with no blank to its left ends the block
     stop_ids: Ints  # [lanes, 1, stops]
 
-    def take(self, rows: Ints) -> "TargetBlocks":
+    def take(self, rows: Ints | slice) -> "TargetBlocks":
         return TargetBlocks(*(column[rows] for column in vars(self).values()))
 
 

@@ -98,13 +98,11 @@ def test_flashinfer_agrees_with_plain_attention_planned_or_at_a_fixed_size(runs,
     assert error(fixed(q, kv)[: len(expected)], expected) < TOLERANCE
 
 
-@pytest.mark.parametrize("window", [0, 7])
-def test_a_token_sees_from_its_window_to_the_end_of_its_block(window):
-    size, shape = 5, (4, 2, 16)
+def token_case(size, page_size, shape, window, kv_dtype=DTYPE):
     # Each lane's (first position, context tokens, tokens of its block).
     lanes = [(0, 3, size), (9 * size, 0, size), (4 * size, 1, 0), (size, 7 * size, size)]
     runs = [(first, context + block) for first, context, block in lanes]
-    q, kv, padded, host, _ = case(runs, 1, 8, *shape, padding=3)
+    q, kv, padded, host, _ = case(runs, 1, page_size, *shape, padding=3, kv_dtype=kv_dtype)
     q = q * shape[2] ** -0.5
     block_starts = np.array([first + context for first, context, _ in lanes], np.int32)[host.lanes]
     starts = np.minimum(host.indices, block_starts)
@@ -113,10 +111,19 @@ def test_a_token_sees_from_its_window_to_the_end_of_its_block(window):
     sights = (torch.from_numpy(np.pad(array, (0, 3))).to(q.device) for array in host.sights)
     layout = replace(padded, **dict(zip(("starts", "ends"), sights, strict=True)))
     q_plain = q[: len(starts)].float()
-    expected = ReferenceTokenAttention(8).plan(layout, host)(q_plain, kv, window, 1.0)
+    expected = ReferenceTokenAttention(page_size).plan(layout, host)(q_plain, kv, window, 1.0)
+    return q, kv, layout, host, expected
 
+
+@pytest.mark.parametrize("window", [0, 7])
+def test_a_token_sees_from_its_window_to_the_end_of_its_block(window):
+    size = 5
+    q, kv, layout, host, expected = token_case(size, 8, (4, 2, 16), window)
     k, v = kv[host.page_table[3].tolist()].float().permute(1, 2, 0, 3, 4).flatten(2, 3)[:, 0]
     seen = slice(8 * size - window + 1 if window else 0, 9 * size)
-    assert error(expected[-2, 0], (k[seen] @ q_plain[-2, 0]).softmax(0) @ v[seen]) < 1e-4
+    assert (
+        error(expected[-2, 0], (k[seen] @ q[len(expected) - 2, 0].float()).softmax(0) @ v[seen])
+        < 1e-4
+    )
     actual = TritonAttention(wide=False).plan(layout, host)(q, kv, window, 1.0)
-    assert error(actual[: len(starts)], expected) < TOLERANCE
+    assert error(actual[: len(expected)], expected) < TOLERANCE

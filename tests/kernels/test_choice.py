@@ -100,3 +100,15 @@ def test_the_fused_fill_changes_the_same_positions_as_the_plain_one(size):
     assert torch.equal(actual, expected)
     assert ((blocks != BLANK) & (expected != blocks)).any()
     assert ((blocks == BLANK) & (expected != blocks)).sum() >= count - 2
+
+
+def test_the_fused_ranking_finds_each_picks_runner_up():
+    logits = randn(3, 200, scale=4)
+    logits[:, 7] = 100
+    picks = pick.pick(logits, sampling([(0, 0, 1), (5, 0, 1), (1, 3, 1)]), banned=7)
+    expected, actual = torch.zeros(2, 3, 4, dtype=torch.int32, device=DEVICE)
+    pick.rank(logits.clone(), picks, 7, expected)
+    pick_triton.rank(logits.clone(), picks, 7, actual)
+    assert expected[0, :2].tolist() == logits[0].topk(3).indices[1:].tolist()
+    assert torch.equal(actual[:, :2], expected[:, :2])
+    torch.testing.assert_close(*(found[:, 2:].view(torch.float32) for found in (actual, expected)))

@@ -1,8 +1,19 @@
 import pytest
 import torch
 
-from kernels import linear, linear_triton, norm, norm_triton, quantize_triton, rope, rope_triton
+from kernels import (
+    linear,
+    linear_triton,
+    norm,
+    norm_triton,
+    quantize_triton,
+    rope,
+    rope_triton,
+    softmax,
+    softmax_triton,
+)
 from kernels.linear import FP8
+from kernels.rope import Values
 from tests.kernels.cases import (
     DEVICE,
     DTYPE,
@@ -26,6 +37,32 @@ def test_the_fused_norm_adds_to_the_residual_and_normalises_it(shape):
     assert error(residual, expected_residual) < TOLERANCE
 
 
+def test_the_fused_norm_quantises_its_result_when_asked():
+    rows = norm_triton.add_norm(randn(3, 48), randn(3, 48), randn(48), 1e-6, fp8=True)
+    assert error(rows.fp8.multiplied_out(), rows.exact) < 2 * FP8_STEP
+    assert quantize_triton.quantize(rows) is rows.fp8
+
+
+@pytest.mark.parametrize(("shapes", "norms"), [([(3, 2, 40)], 3), ([(3, 40), (3, 4, 40)], 1)])
+def test_the_fused_sandwich_normalises_each_branch_and_then_the_residual(shapes, norms):
+    branches, residual = [randn(*shape) for shape in shapes], randn(3, 40)
+    gains, weights, scales = randn(3, 40), randn(norms, 40), randn(3) if norms == 1 else None
+    wide = [x.float() for x in branches], gains.float(), residual.float().clone(), weights.float()
+    expected = norm.sandwich_norm(*wide, 1e-6, scales)
+    actual = norm_triton.sandwich_norm(branches, gains, residual, weights, 1e-6, scales)
+    assert error(actual, expected) < TOLERANCE
+    assert error(residual, wide[2]) < TOLERANCE
+
+
+@pytest.mark.parametrize("cap", [None, 30.0])
+def test_fused_logits_are_capped_and_turned_into_probabilities(cap):
+    raw, temperatures = randn(2, 20000, scale=9), torch.tensor([0.5, 1.3], device=DEVICE)
+    logits, expected = softmax_triton.cap_logits(raw, cap, 16), softmax.cap_logits(raw, cap, 16)
+    torch.testing.assert_close(logits, expected, rtol=1e-5, atol=2e-5)
+    actual = softmax_triton.probabilities(logits, temperatures, 20000, DTYPE)
+    assert error(actual, softmax.probabilities(logits, temperatures, 20000, DTYPE)) < TOLERANCE
+
+
 @pytest.mark.parametrize(
     ("tokens", "outputs", "depth"),
     [(3, 80, 192), (20, 48, 512), (200, 2500, 32), (4, 32, 24), (70, 16, 4096)]
@@ -37,8 +74,9 @@ def test_dense_products_agree_with_torch(tokens, outputs, depth):
     assert error(linear_triton.linear(x, weight), expected) < TOLERANCE
     parts = linear_triton.partial_linear(x, weight).float().view(tokens, -1, 2 * outputs)
     assert error(parts.sum(1), expected) < TOLERANCE
-    gated = linear.gated_linear(x.float(), weight.float())
-    assert error(linear_triton.gated_linear(x, weight), gated) < TOLERANCE
+    gelu = tokens % 20 == 0
+    gated = linear.gated_linear(x.float(), weight.float(), gelu)
+    assert error(linear_triton.gated_linear(x, weight, gelu), gated) < TOLERANCE
 
 
 def test_a_packed_matrix_gives_the_same_products_on_a_cpu():
@@ -94,3 +132,17 @@ def test_the_fused_rotation_stores_k_and_v_on_their_pages_and_nowhere_else(
     untouched = (expected_kv.float() == before).all(-1)
     assert (~untouched).sum() == 16 * 2 * kv_heads
     assert torch.equal(kv.float()[untouched], before[untouched])
+
+
+@pytest.mark.parametrize(("values", "heads"), [(Values.NORMED, 8), (Values.NORMED_KEYS, 6)])
+def test_the_fused_rotation_normalises_values_and_scales_queries(values, heads):
+    layout, _, slots = make_layout([(2, 3)], 1, 8)
+    qkv, gains, norms = randn(3, heads * 16), randn(3), (randn(16), randn(16))
+    given = 1e-6, rope.make_rotation(16, 1000.0, 8, DEVICE), layout
+    kv = make_kv(slots, 2, 8, 16)
+    expected_kv, wide_norms = kv.float().clone(), [weight.float() for weight in norms]
+    expected = rope.rope_store(qkv.float(), wide_norms, *given, expected_kv, values, gains)
+    assert (
+        error(rope_triton.rope_store(qkv, norms, *given, kv, values, gains), expected) < TOLERANCE
+    )
+    assert error(kv, expected_kv) < TOLERANCE

@@ -60,7 +60,7 @@ def test_tuned_logits_are_about_as_close_to_float32_as_plain_bfloat16_ones(
     exact = first_logits(name, layers, dtype="float32")
     plain, tuned = (
         torch.median((first_logits(name, layers, **own) - exact).norm(dim=1) / exact.norm(dim=1))
-        for own in ({"kernels": "reference"}, {"attention": "triton"})
+        for own in ({"kernels": "reference"}, {})
     )
     print(f"{name}: plain bfloat16 {plain:.4f}, tuned {tuned:.4f}")
     assert tuned <= 1.5 * plain

@@ -7,7 +7,7 @@ import torch
 
 from inference.bench.synthetic import synthetic_model
 from inference.bench.workloads import GREEDY, random_prompts
-from inference.config import CacheConfig, Decoding, EngineConfig
+from inference.config import ATTENTIONS, CacheConfig, Decoding, EngineConfig
 from inference.engine import Engine
 from inference.execution.loader import load_model
 from tests.goldens import STARTER_CASES
@@ -47,7 +47,7 @@ def test_tuned_logits_are_as_close_to_float32_as_plain_bfloat16_ones(name):
         return ((logits - exact).norm(dim=1) / exact.norm(dim=1)).mean().item()
 
     plain = distance(kernels="reference")
-    tuned = {attention: distance(attention=attention) for attention in ("triton", "flashinfer")}
+    tuned = {attention: distance(attention=attention) for attention in ATTENTIONS}
     print(f"{name}: plain bfloat16 {plain:.4f}, tuned {tuned}")
     assert max(tuned.values()) <= plain
 
@@ -65,7 +65,7 @@ def test_graphs_on_and_off_give_the_same_tokens(name):
     assert answers[0] == answers[1]
 
 
-@pytest.mark.parametrize("attention", ["triton", "flashinfer"])
+@pytest.mark.parametrize("attention", ATTENTIONS)
 def test_the_starter_writes_the_same_english_with_graphs_on_and_off(attention):
     prompts, texts = [case["prompt_ids"] for case in STARTER_CASES], []
     for graphs in (True, False):

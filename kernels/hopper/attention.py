@@ -1,0 +1,180 @@
+"""Launches attention.cu, after listing a pass's tiles once for all of its layers."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernels import attention_triton
+from kernels.attention import Replayable
+from kernels.hopper import wgmma
+from kernels.hopper.runtime import ROW_BYTES, Axis, Kernel, build, tensor_map
+from kernels.host import HostLayout
+from kernels.launch import ceil_div, power_of_two, processors
+from kernels.layout import Attend, Layout
+from kernels.linear import FP8
+
+TILE_ROWS = 128  # of queries: tokens * heads of a group
+WARPS = 8  # that attend, in a block
+PIECE = 32  # keys that are fetched together, from one page
+KEYS = {64: 128, 128: 128, 256: 64}  # in a step, by the size of a head
+LEAST_TILES = 24  # times KV heads; with fewer, Triton's finer cuts of the context are faster
+
+
+class Tiles(NamedTuple):
+    counters: Tensor  # at 0: one that shares the tiles out, then one for each warp's merge
+    number: Tensor  # [1]
+    table: Tensor  # [number or more, 4], as attention.cu describes it
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _list_tiles(
+    lanes: tl.tensor,
+    indices: tl.tensor,
+    ends: tl.tensor,
+    counters: tl.tensor,
+    number: tl.tensor,
+    table: tl.tensor,
+    tokens: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    COUNTERS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Cuts each lane's tokens into tiles. The last token of a tile writes its row."""
+    listed, run_start = 0, 0
+    for start in range(0, tokens, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        lane = tl.load(lanes + token // BLOCK_SIZE, token < tokens, -1)
+        before = tl.load(lanes + (token - 1) // BLOCK_SIZE, (token > 0) & (token < tokens), -1)
+        after = tl.load(lanes + (token + 1) // BLOCK_SIZE, token + 1 < tokens, -1)
+        starts = tl.associative_scan(tl.where(lane != before, token, run_start), 0, _larger)
+        count = (token - starts) % TILE + 1
+        last = (lane >= 0) & ((count == TILE) | (lane != after))
+        if ends is None:
+            length = (tl.load(indices + token // BLOCK_SIZE, last) + 1) * BLOCK_SIZE
+        else:
+            length = tl.load(ends + token, last)
+        row = table + 4 * (listed + tl.cumsum(last.to(tl.int32), 0) - 1)
+        tl.store(row, token - count + 1, last)
+        tl.store(row + 1, count, last)
+        tl.store(row + 2, lane, last)
+        tl.store(row + 3, length, last)
+        listed += tl.sum(last.to(tl.int32))
+        run_start = tl.max(starts)
+    tl.store(number, listed)
+    tl.store(counters + tl.arange(0, COUNTERS), 0)
+
+
+def list_tiles(layout: Layout, tile_tokens: int) -> Tiles:
+    tokens = len(layout.lanes) * layout.block_size
+    counters = power_of_two(1 + WARPS * processors(layout.lanes.device))
+    tiles = Tiles(*(layout.lanes.new_empty(size) for size in ((counters,), (1,), (tokens, 4))))
+    given, sizes = (layout.lanes, layout.indices, layout.ends), (layout.block_size, tile_tokens)
+    _list_tiles[(1,)](*given, *tiles, tokens, *sizes, counters, BLOCK=1024, num_warps=16)
+    return tiles
+
+
+def suits(kv: Tensor) -> bool:
+    """Says whether the kernel can read a layer's KV."""
+    return kv.shape[4] in KEYS and kv.shape[3] % PIECE == 0
+
+
+def compiled(fp8: bool, dim: int, group: int) -> tuple[bytes, str]:
+    """Returns a kernel's machine code and its name."""
+    constants = {"FP8": fp8, "DIM": dim, "GROUP": group, "KEYS": KEYS[dim]}
+    operands = "f16" if fp8 else "bf16"
+    header = wgmma.from_shared([KEYS[dim]], operands) + wgmma.from_registers(dim, operands)
+    return build("attention.cu", "hopper_attend", constants, header), "hopper_attend"
+
+
+@cache
+def _kernel(fp8: bool, dim: int, group: int, device: torch.device) -> Kernel:
+    return Kernel(*compiled(fp8, dim, group), 384, device)
+
+
+def attend(
+    q: Tensor,
+    kv: Tensor,
+    layout: Layout,
+    listed: dict[int, Tiles],
+    wide: bool,
+    window: int = 0,
+    scale: float | None = None,
+) -> Tensor:
+    """`listed` keeps the pass's tiles, by their tokens, for its later layers."""
+    (tokens, heads, dim), (slots, _, kv_heads, page_size, _) = q.shape, kv.shape
+    group, fp8, slot_bytes = heads // kv_heads, kv.dtype == FP8, kv.stride(0) * kv.element_size()
+    tile_tokens, head_bytes = TILE_ROWS // group, 2 * dim
+    # The kernel reads the list before `begin`, so it must not be chained to what writes that.
+    if not (chained := tile_tokens in listed):
+        listed[tile_tokens] = list_tiles(layout, tile_tokens)
+    tiles, out = listed[tile_tokens], torch.empty_like(q)
+    by_head, by_token = (
+        Axis(heads, head_bytes, group),
+        Axis(tokens, heads * head_bytes, tile_tokens),
+    )
+    queries = pages = tensor_map(q.data_ptr(), head_bytes, by_head, by_token)
+    if not fp8:
+        panels = head_bytes // ROW_BYTES
+        pages = tensor_map(
+            kv.data_ptr(),
+            ROW_BYTES,
+            Axis(8, head_bytes, 8),
+            Axis(panels, ROW_BYTES, panels),
+            Axis(2 * kv_heads * page_size // 8, 8 * head_bytes, PIECE // 8),
+            Axis(slots, slot_bytes, 1),
+        )
+    cores = processors(q.device)
+    partials = q.new_empty(cores, WARPS, dim // 2 + 4, 32, dtype=torch.float32)
+    shared = partials, tiles.counters, tiles.counters[1:], tiles.number
+    pointers = kv, out, *shared, layout.page_table, tiles.table
+    sights = layout.indices, layout.starts, layout.ends, layout.trunks, layout.forks
+    sizes = layout.block_size, page_size, kv_heads, layout.page_table.stride(0), slot_bytes, window
+    fields = *pointers, *sights, *sizes, int(not wide), (scale or dim**-0.5) * math.log2(math.e)
+    kernel = _kernel(fp8, dim, group, q.device)
+    kernel.launch(cores, (queries, pages), fields, chained=chained)
+    return out
+
+
+@dataclass(frozen=True)
+class _Planned:
+    layout: Layout
+    owner: "HopperAttention"
+    listed: dict[int, Tiles] = field(default_factory=dict)
+
+    def update(self, host: HostLayout) -> None:
+        self.listed.clear()
+
+    def __call__(
+        self, q: Tensor, kv: Tensor, window: int = 0, scale: float | None = None
+    ) -> Tensor:
+        (tokens, heads, _), kv_heads, wide = q.shape, kv.shape[2], self.owner.wide
+        tile_tokens = min(self.owner.block_size, TILE_ROWS * kv_heads // heads)
+        if suits(kv) and ceil_div(tokens, tile_tokens) * kv_heads >= LEAST_TILES:
+            return attend(q, kv, self.layout, self.listed, wide, window, scale)
+        return attention_triton.Planned(self.layout, wide, invariant=False)(q, kv, window, scale)
+
+
+@dataclass(frozen=True)
+class HopperAttention:
+    """Leaves small passes, and layers that the kernel cannot read, to Triton."""
+
+    wide: bool  # for prompts
+    block_size: int  # of the model, even if its layout has single tokens
+
+    def plan(self, layout: Layout, host: HostLayout) -> Attend:
+        return _Planned(layout, self)
+
+    def replayable(self, layout: Layout) -> Replayable:
+        return _Planned(layout, self)

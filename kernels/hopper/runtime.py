@@ -1,0 +1,124 @@
+"""Compiles and launches CUDA kernels, with the NVRTC and the bindings that come with torch."""
+
+import ctypes
+import struct
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver, nvrtc
+from torch import Tensor
+from triton.runtime.cache import get_cache_manager
+
+FOLDER = Path(__file__).parent
+ROW_BYTES = 128  # of a swizzled row
+SHARED_BYTES = 227 * 1024  # that a block may have
+
+TensorMap = Any  # the driver's
+Field = Tensor | int | float | None
+
+
+class Axis(NamedTuple):
+    """One dimension of a tensor map."""
+
+    size: int
+    stride: int  # in bytes
+    box: int  # how much of it one copy takes
+
+
+def build(source: str, name: str, constants: Mapping[str, int], wgmma: str) -> bytes:
+    """Returns the machine code of a file in this folder. It is kept in Triton's cache."""
+    text, primitives = ((FOLDER / file).read_bytes() for file in (source, "primitives.cuh"))
+    options = ["-arch=sm_90a", "-std=c++17", f"-DKERNEL={name}"]
+    options += [f"-D{key}={int(value)}" for key, value in constants.items()]
+    key = repr((text, primitives, wgmma, options, _checked(nvrtc.nvrtcVersion())))
+    cache, file = get_cache_manager(sha256(key.encode()).hexdigest()), f"{name}.cubin"
+    if path := cache.get_file(file):
+        return Path(path).read_bytes()
+
+    headers = [primitives, wgmma.encode()], [b"primitives.cuh", b"wgmma.cuh"]
+    [program] = _checked(nvrtc.nvrtcCreateProgram(text, source.encode(), 2, *headers))
+    try:
+        [failed] = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if failed:
+            log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            _checked(nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"{source} did not compile: {log.decode()}")
+        code = bytearray(*_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, code))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    cache.put(bytes(code), file)
+    return bytes(code)
+
+
+class Kernel:
+    """A kernel whose parameters are two tensor maps and a struct."""
+
+    def __init__(self, code: bytes, name: str, threads: int, device: torch.device) -> None:
+        self._code, self._threads, self._device = code, threads, device
+        [library] = _checked(driver.cuLibraryLoadData(code, [], [], 0, [], [], 0))
+        [kernel] = _checked(driver.cuLibraryGetKernel(library, name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuKernelSetAttribute(limit, SHARED_BYTES, kernel, device.index))
+        self._function = driver.CUfunction(int(kernel))
+        self._chaining = chaining = driver.CUlaunchAttribute()
+        chaining.id = (
+            driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        )
+        chaining.value.programmaticStreamSerializationAllowed = 1
+
+    def launch(
+        self,
+        blocks: int,
+        maps: Sequence[TensorMap],
+        fields: Sequence[Field],
+        chained: bool = True,
+    ) -> None:
+        """Queues it on the current stream. In the struct, a tensor or None is a pointer."""
+        layout = "".join({int: "i", float: "f"}.get(type(field), "P") for field in fields)
+        values = (f.data_ptr() if isinstance(f, Tensor) else f or 0 for f in fields)
+        packed = ctypes.create_string_buffer(struct.pack(f"{layout}0P", *values))
+        parameters = (ctypes.c_void_p * 3)(*(m.getPtr() for m in maps), ctypes.addressof(packed))
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes = SHARED_BYTES
+        config.hStream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
+        config.attrs, config.numAttrs = [self._chaining], int(chained)
+        _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(parameters), 0))
+
+
+@lru_cache(maxsize=4096)
+def tensor_map(start: int, row_bytes: int, *axes: Axis) -> TensorMap:
+    """Describes the boxes in which memory is copied to swizzled rows. Axes go outwards.
+
+    What a box holds beyond the end of an axis is zero.
+    """
+    sizes, strides, boxes = zip(*axes, *[Axis(1, ROW_BYTES, 1)] * (4 - len(axes)), strict=True)
+    [encoded] = _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            5,
+            start,
+            [driver.cuuint64_t(size) for size in (row_bytes, *sizes)],
+            [driver.cuuint64_t(stride) for stride in strides],
+            [driver.cuuint32_t(box) for box in (ROW_BYTES, *boxes)],
+            [driver.cuuint32_t(1)] * 5,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return encoded
+
+
+def _checked(result: tuple[Any, ...]) -> list[Any]:
+    status, *values = result
+    if status:
+        raise RuntimeError(f"CUDA error: {status.name}")
+    return values
