@@ -18,7 +18,8 @@ from kernels.linear import (
     exact,
 )
 
-LEAST_PROGRAM = 4096  # values; smaller programs would end faster than they can be started
+# Many programs of fewer values would end faster than they can be started.
+FEW_ROWS, LEAST_PROGRAM = 1024, 4096
 LIMIT = tl.constexpr(FP8_MAX)
 FLOOR = tl.constexpr(SMALLEST_SCALE)
 GROUP_COLUMNS = tl.constexpr(GROUP)
@@ -60,8 +61,8 @@ def quantize(x: Rows) -> Quantized:
         return x.fp8
     (rows, width), out = x.shape, empty_quantized(x)
     block = power_of_two(width)
-    together = max(1, LEAST_PROGRAM // block)
-    sizes, warps = (width, together, block), min(16, together * block // 512)
+    together = max(1, LEAST_PROGRAM // block) if rows > FEW_ROWS else 1
+    sizes, warps = (width, together, block), min(16, ceil_div(together * block, 512))
     _quantize[(ceil_div(rows, together),)](
         x, out.values, out.scales, rows, *sizes, num_warps=warps, **chained(x.device)
     )

@@ -15,9 +15,10 @@ from kernels.experts import Mixture
 from kernels.launch import begin, ceil_div, chained, fetch, power_of_two, stages_that_fit
 from kernels.layout import Layout
 
-# By tokens, up to: the side of a tile of the router's product, and the parts of its sum. Few tokens
-# give few tiles, so the sum over the hidden size is shared out too.
-SCORE_TILINGS = (256, 32, 8), (1024, 64, 2), (4096, 64, 1), (2**31, 128, 1)
+# By tokens, up to: a tile of the router's product in tokens and experts, and the parts of its sum.
+# Few tokens give few tiles, so the sum over the hidden size is shared out too.
+SCORE_TILINGS = (256, 32, 32, 8), (1024, 64, 64, 2), (2**31, 64, 64, 1)
+TAKEN = tl.constexpr(-(2**31))  # a key below any other
 
 
 class Queues(NamedTuple):
@@ -75,39 +76,55 @@ def _score(
 
 
 @triton.jit
-def _pool(
+def _merit(
     logits: tl.tensor,
     bias: tl.tensor,
-    pooled: tl.tensor,
+    merits: tl.tensor,
     SPLITS: tl.constexpr,
     ROUTED: tl.constexpr,
     TOKENS: tl.constexpr,
-    CAPACITY: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_E: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Writes a block's own bias, which rules out the experts that are not in its pool."""
+    """Writes each expert's best biased score in a block."""
+    block, offset = tl.program_id(0), tl.arange(0, BLOCK_T)[:, None]
+    expert = tl.program_id(1) * BLOCK_E + tl.arange(0, BLOCK_E)
+    own = tl.load(bias + expert, expert < ROUTED)
     begin(CHAINED)
-    block, offset, expert = tl.program_id(0), tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_E)
-    real = expert < ROUTED
-    inside = (offset < TOKENS) & real[None, :]
+    inside = (offset < TOKENS) & (expert < ROUTED)[None, :]
     rows = logits + (block * TOKENS + offset) * SPLITS * ROUTED + expert[None, :]
     logit = tl.zeros([BLOCK_T, BLOCK_E], tl.float32)
     for split in tl.static_range(SPLITS):
         logit += tl.load(rows + split * ROUTED, inside, 0.0)
-    own = tl.load(bias + expert, real, -float("inf"))
     merit = tl.max(tl.where(inside, tl.sigmoid(logit), 0.0), 0) + own
-    tied = (merit[None, :] == merit[:, None]) & (expert[None, :] < expert[:, None])
-    beaten_by = tl.sum(((merit[None, :] > merit[:, None]) | tied).to(tl.int32), 1)
-    own = tl.where(beaten_by < CAPACITY, own, -float("inf"))
-    tl.store(pooled + block * ROUTED + expert, own, real)
+    tl.store(merits + block * ROUTED + expert, merit, expert < ROUTED)
+
+
+@triton.jit
+def _keys(values: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """Returns integers in the order of the floats, which a warp compares in one instruction."""
+    bits = values.to(tl.int32, bitcast=True)
+    keys = tl.where(real, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), TAKEN + 1), TAKEN)
+    return tl.reshape(keys, [values.numel])
+
+
+@triton.jit
+def _among_best(keys: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Marks the COUNT largest keys, of which it finds the least bit by bit. Ties go to the left."""
+    least = tl.where(tl.sum((keys >= 0).to(tl.int32)) >= COUNT, 0, TAKEN).to(tl.int32)
+    for bit in range(31):
+        higher = least + (1 << (30 - bit))
+        least = tl.where(tl.sum((keys >= higher).to(tl.int32)) >= COUNT, higher, least)
+    room = COUNT - tl.sum((keys > least).to(tl.int32))
+    return (keys > least) | ((keys == least) & (tl.cumsum((keys == least).to(tl.int32), 0) <= room))
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _choose(
     logits: tl.tensor,
     bias: tl.tensor,
+    merits: tl.tensor,
     lanes: tl.tensor,
     lengths: tl.tensor,
     entries: tl.tensor,
@@ -127,11 +144,11 @@ def _choose(
     BLOCK_W: tl.constexpr,
     BLOCK_P: tl.constexpr,
     CHAINED: tl.constexpr,
-    POOL_TOKENS: tl.constexpr = 0,  # if set, each run of so many tokens has its own row of `bias`
+    POOL_TOKENS: tl.constexpr,  # each run of so many has a row of `merits`
+    POOL_EXPERTS: tl.constexpr,
 ) -> None:
     ROUTED: tl.constexpr = GROUPS * WIDTH
     NEVER: tl.constexpr = -float("inf")
-    TAKEN: tl.constexpr = -(2**31)
     token = tl.program_id(0)
     live = tl.load(lanes + token // BLOCK_SIZE) >= 0
     is_last = tl.load(lanes + (token + 1) // BLOCK_SIZE, token + 1 < tokens, -1) < 0
@@ -149,8 +166,6 @@ def _choose(
         score = tl.where(real, tl.exp(logit - tl.max(tl.where(real, logit, NEVER))), 0.0)
         score /= tl.sum(score)
     choice = score
-    if POOL_TOKENS > 0:
-        bias += token // POOL_TOKENS * ROUTED
     if bias is not None:
         choice += tl.load(bias + expert, real, 0.0)
     choice = tl.where(real, choice, NEVER)
@@ -161,10 +176,12 @@ def _choose(
         beaten_by = tl.sum(((merit[None, :] > merit[:, None]) | tied).to(tl.int32), 1)
         choice = tl.where((beaten_by < TOP_GROUPS)[:, None], choice, NEVER)
 
-    # A warp finds the largest integer in one instruction. These are in the order of the floats.
-    bits = choice.to(tl.int32, bitcast=True)
-    key = tl.where(real, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), TAKEN + 1), TAKEN)
-    key = tl.reshape(key, [BLOCK_G * BLOCK_W])
+    key = _keys(choice, real)
+    if merits is not None:
+        in_block = tl.load(merits + token // POOL_TOKENS * ROUTED + expert, real)
+        key = tl.where(
+            _among_best(_keys(in_block, real), POOL_EXPERTS), key, tl.minimum(key, TAKEN + 1)
+        )
     index = tl.reshape(tl.where(real, expert, ROUTED), [BLOCK_G * BLOCK_W])
     score_bits = tl.reshape(score.to(tl.int32, bitcast=True), [BLOCK_G * BLOCK_W])
     part = tl.arange(0, BLOCK_P)
@@ -191,7 +208,7 @@ def route(x: Tensor, mixture: Mixture, layout: Layout, invariant: bool = False) 
     """Assigns tokens to experts' queues. Padding joins none, so it reads no expert's weights."""
     (tokens, hidden), routed = x.shape, len(mixture.router)
     experts, parts = routed + mixture.shared, mixture.top_k + mixture.shared
-    side, splits = next(tiling for most, *tiling in SCORE_TILINGS if tokens <= most)
+    rows, columns, splits = next(tiling for most, *tiling in SCORE_TILINGS if tokens <= most)
     splits = 4 if invariant else splits
     logits = x.new_empty(tokens, splits, routed, dtype=torch.float32)
     queues = Queues(
@@ -200,7 +217,7 @@ def route(x: Tensor, mixture: Mixture, layout: Layout, invariant: bool = False) 
         x.new_empty(tokens, parts, dtype=torch.float32),
         x.new_empty(1, dtype=torch.int32),
     )
-    _score[(ceil_div(routed, side), ceil_div(tokens, side), splits)](
+    _score[(ceil_div(routed, columns), ceil_div(tokens, rows), splits)](
         x,
         mixture.router,
         logits,
@@ -211,17 +228,18 @@ def route(x: Tensor, mixture: Mixture, layout: Layout, invariant: bool = False) 
         EXPERTS=experts,
         HIDDEN=hidden,
         SPLITS=splits,
-        BLOCK_M=side,
-        BLOCK_N=side,
+        BLOCK_M=rows,
+        BLOCK_N=columns,
         BLOCK_K=min(256 // x.element_size(), power_of_two(hidden, 16)),
         BLOCK_E=power_of_two(experts),
-        num_warps=max(4, side // 16),
-        num_stages=stages_that_fit(3, 2 * side * 256, x.device),
+        num_warps=4 if rows * columns <= 8192 else 8,
+        num_stages=stages_that_fit(3, (rows + columns) * 256, x.device),
         **chained(x.device),
     )
     _choose[(tokens,)](
         logits,
-        _pooled_bias(logits, mixture) if mixture.pool else mixture.bias,
+        mixture.bias,
+        _merits(logits, mixture) if mixture.pool else None,
         layout.lanes,
         queues.lengths,
         queues.entries,
@@ -241,27 +259,19 @@ def route(x: Tensor, mixture: Mixture, layout: Layout, invariant: bool = False) 
         BLOCK_W=power_of_two(routed // mixture.groups),
         BLOCK_P=power_of_two(parts),
         POOL_TOKENS=mixture.pool[0] if mixture.pool else 0,
+        POOL_EXPERTS=mixture.pool[1] if mixture.pool else 0,
         num_warps=1,
         **chained(x.device),
     )
     return queues
 
 
-def _pooled_bias(logits: Tensor, mixture: Mixture) -> Tensor:
+def _merits(logits: Tensor, mixture: Mixture) -> Tensor:
     assert mixture.pool and mixture.sigmoid
-    (tokens, splits, routed), (size, capacity) = logits.shape, mixture.pool
-    pooled = logits.new_empty(tokens // size, routed)
-    _pool[(len(pooled),)](
-        logits,
-        mixture.bias,
-        pooled,
-        SPLITS=splits,
-        ROUTED=routed,
-        TOKENS=size,
-        CAPACITY=capacity,
-        BLOCK_T=power_of_two(size),
-        BLOCK_E=power_of_two(routed),
-        num_warps=8,
-        **chained(logits.device),
+    (tokens, splits, routed), size = logits.shape, mixture.pool[0]
+    merits = logits.new_empty(tokens // size, routed)
+    sizes = splits, routed, size, power_of_two(size), 16
+    _merit[(len(merits), ceil_div(routed, 16))](
+        logits, mixture.bias, merits, *sizes, **chained(logits.device)
     )
-    return pooled
+    return merits

@@ -66,7 +66,9 @@ def experts_reached(
 
     def counting(x: Rows, mixture: Mixture, layout: Layout, *routed_by: Tensor) -> Tensor:
         chosen, _ = route((*routed_by, exact(x))[0], mixture)
-        seen.setdefault(len(exact(x)) // size, []).append(len(chosen.unique()))
+        seen.setdefault(len(layout.lanes) * layout.block_size // size, []).append(
+            len(chosen.unique())
+        )
         return kernels.experts(x, mixture, layout, *routed_by)
 
     decoder = copy(model.decoder)

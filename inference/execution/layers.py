@@ -86,10 +86,11 @@ class Layers:
         graphs, host = self._graphs, pass_input.layout
         if graphs and graphs.fits(pass_input) and not self._attention.is_prompt(pass_input):
             return graphs.forward(pass_input)
+        optional = host.optional | ({} if pass_input.read is None else {"read": pass_input.read})
         ids, lanes, indices, *others = self._inputs.put(
-            [pass_input.ids.reshape(-1), host.lanes, host.indices, *host.optional.values()]
+            [pass_input.ids.reshape(-1), host.lanes, host.indices, *optional.values()]
         )
-        named, unit = dict(zip(host.optional, others, strict=True)), self._network.spec.unit
+        named, unit = dict(zip(optional, others, strict=True)), self._network.spec.unit
         layout = Layout(unit, lanes, indices, self._page_table, self.hints, **named)
         attend = self._attention.eager(pass_input).plan(layout, host)
         return self._network.forward(ids, layout, attend, self._pool)

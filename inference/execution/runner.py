@@ -66,7 +66,7 @@ class Runner:
             return self._defer(pass_input)
         started, ended = next(self._events)
         started.record(self._stream)
-        hidden = self.forward(self.denoiser.extend(pass_input))
+        hidden = self.forward(self._complete(pass_input))
         spans = self.lanes.launched(pass_input)
         plan = self.denoiser.begin(spans)
         extras = self.extras.plan(plan) if plan else None  # computes masks while the layers run
@@ -86,12 +86,15 @@ class Runner:
         self._sampler.write_hints(pass_input)
         return self.layers.forward(pass_input)
 
+    def _complete(self, pass_input: PassInput) -> PassInput:
+        return self.lanes.with_read_blocks(self.denoiser.extend(pass_input))
+
     def _defer(self, pass_input: PassInput) -> Pass:
         """Returns a CPU pass, which runs only when it is waited for.
 
         A CPU has no work to overlap, and this way the text of one pass never waits for the next.
         """
-        extended = self.denoiser.extend(pass_input)
+        extended = self._complete(pass_input)
         spans = self.lanes.launched(pass_input)
         plan = self.denoiser.begin(spans)
         extras = self.extras.plan(plan) if plan else None

@@ -1,7 +1,7 @@
 """Uploads small arrays to the device through one pinned buffer, in one copy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernels.suite import Kernels
 
+MOST_PLANS = 256  # that are remembered
 ALIGNMENT = 4  # words; Triton compiles a kernel again for a pointer that is not 16-byte aligned
 
 
@@ -17,36 +18,57 @@ def aligned(words: int) -> int:
     return -(-words // ALIGNMENT) * ALIGNMENT
 
 
+class _Plan(NamedTuple):
+    """Where arrays of certain shapes lie in both buffers."""
+
+    on_host: list[NDArray[Any]]
+    on_device: list[Tensor]
+    copied: tuple[Tensor, Tensor]  # to, from
+
+
 class Staging:
     """A pinned buffer that grows as needed, and is rewritten only once the device has read it."""
 
     def __init__(self, device: torch.device, kernels: Kernels) -> None:
         self._device, self._copy = device, kernels.copy
-        self._host = torch.empty(0, dtype=torch.int32)
+        self._host = self._packed = torch.empty(0, dtype=torch.int32)
         self._read = torch.cuda.Event() if device.type == "cuda" else None
+        self._plans: dict[object, _Plan] = {}
 
     def put(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
-        """Returns the arrays as device tensors: floats as float32, and all else as int32."""
+        """Returns the arrays as device tensors: floats as float32, and all else as int32.
+
+        The next call overwrites them, after the work that has been queued by then.
+        """
         if self._read is None:
             return [torch.from_numpy(array.astype(_type(array))) for array in arrays]
         self._read.synchronize()
-        sizes = [aligned(array.size) for array in arrays]
-        total = sum(sizes)
-        if total > len(self._host):
-            self._host = torch.empty(2 * total, dtype=torch.int32, pin_memory=True)
-        packed = torch.empty(total, dtype=torch.int32, device=self._device)
-        words = self._host.numpy()
-        as_ints, as_floats = (words, packed), (words.view(np.float32), packed.view(torch.float32))
-        parts, start = [], 0
-        for array, size in zip(arrays, sizes, strict=True):
-            on_host, on_device = as_floats if array.dtype.kind == "f" else as_ints
-            on_host[start : start + array.size] = array.reshape(-1)
-            part = on_device.as_strided((array.size,), (1,), start)
-            parts.append(part if array.ndim == 1 else part.view(array.shape))
-            start += size
-        self._copy(packed, self._host[:total])
+        key = tuple([(array.shape, array.dtype) for array in arrays])
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = self._plan(arrays)
+        for target, array in zip(plan.on_host, arrays, strict=True):
+            target[...] = array
+        self._copy(*plan.copied)
         self._read.record()
-        return parts
+        return plan.on_device
+
+    def _plan(self, arrays: Sequence[NDArray[Any]]) -> _Plan:
+        total = sum(aligned(array.size) for array in arrays)
+        if total >= len(self._host):
+            self._host = torch.empty(2 * total + 1, dtype=torch.int32, pin_memory=True)
+            self._packed = torch.empty_like(self._host, device=self._device)
+            self._plans.clear()
+        if len(self._plans) == MOST_PLANS:
+            self._plans.clear()
+        plan, start = _Plan([], [], (self._packed[:total], self._host[:total])), 0
+        words, floats = self._host.numpy(), self._packed.view(torch.float32)
+        for array in arrays:
+            own = slice(start, start + array.size)
+            plan.on_host.append(words[own].view(_type(array)).reshape(array.shape))
+            part = (floats if array.dtype.kind == "f" else self._packed)[own]
+            plan.on_device.append(part if array.ndim == 1 else part.view(array.shape))
+            start += aligned(array.size)
+        return plan
 
 
 def _type(array: NDArray[Any]) -> type[np.generic]:

@@ -25,31 +25,58 @@ class Decoder(Network):
         self._rotation = self._rotate_by(spec.attention[0].rope)
 
     def forward(self, ids: Tensor, layout: Layout, attend: Attend, pool: list[Tensor]) -> Tensor:
-        kernels, eps = self.kernels, self.spec.norm_eps
         x = F.embedding(ids, self.embedding)
         residual = torch.zeros_like(x)
-        for layer, kv in zip(self.layers, pool, strict=True):
-            x = kernels.add_norm(x, residual, layer.input_norm, eps, is_fp8(layer.qkv))
-            qkv = kernels.linear(x, layer.qkv, layer.qkv_bias)
-            norms = None if layer.q_norm is None else (layer.q_norm, layer.k_norm)
-            q = kernels.rope_store(qkv, norms, eps, self._rotation, layout, kv)
-            x = kernels.partial_linear(attend(q, kv).flatten(1), layer.out, layer.out_bias)
-            x = kernels.add_norm(
-                self._summed(x), residual, layer.post_norm, eps, is_fp8(layer.mlp.gate_up)
-            )
-            if isinstance(layer.mlp, Experts):
-                x = kernels.experts(x, self._mixture(layer.mlp), layout)
-            else:
-                inner = kernels.gated_linear(x, layer.mlp.gate_up)
-                x = kernels.partial_linear(inner, layer.mlp.down)
-            x = self._summed(x)
-        return kernels.add_norm(x, residual, self.norm, eps)
+        *earlier, last = self.layers
+        for layer, kv in zip(earlier, pool, strict=False):
+            seen = attend(self._queries(x, residual, layer, layout, kv), kv)
+            x = self._after_attention(seen, residual, layer, layout)
+        seen = attend(self._queries(x, residual, last, layout, pool[-1]), pool[-1])
+
+        def finish(seen: Tensor, residual: Tensor) -> Tensor:
+            x = self._after_attention(seen, residual, last, layout)
+            return self.kernels.add_norm(x, residual, self.norm, self.spec.norm_eps)
+
+        if (read := layout.read) is None:
+            return finish(seen, residual)
+        # All KV has been written, so only the blocks that are read go on.
+        seen, blocks = (part.unflatten(0, (-1, layout.block_size)) for part in (seen, residual))
+        hidden = finish(seen[read].flatten(0, 1), blocks[read].flatten(0, 1))
+        blocks[read] = hidden.unflatten(0, (-1, layout.block_size))
+        return residual
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.linear(hidden, self.head)
 
     def mixtures(self) -> list[Mixture]:
         return [self._mixture(layer.mlp) for layer in self.layers if isinstance(layer.mlp, Experts)]
+
+    def _queries(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        layer: Layer,
+        layout: Layout,
+        kv: Tensor,
+        gains: Tensor | None = None,
+    ) -> Tensor:
+        """Adds the previous layer's result to the residual, stores K and V, and returns Q."""
+        kernels, eps = self.kernels, self.spec.norm_eps
+        normed = kernels.add_norm(x, residual, layer.input_norm, eps, is_fp8(layer.qkv))
+        qkv = kernels.linear(normed, layer.qkv, layer.qkv_bias)
+        norms = None if layer.q_norm is None else (layer.q_norm, layer.k_norm)
+        return kernels.rope_store(qkv, norms, eps, self._rotation, layout, kv, query_gains=gains)
+
+    def _after_attention(
+        self, seen: Tensor, residual: Tensor, layer: Layer, layout: Layout
+    ) -> Tensor:
+        """Adds what attention saw to the residual, and returns the MLP's result."""
+        kernels, eps, mlp = self.kernels, self.spec.norm_eps, layer.mlp
+        x = self._summed(kernels.partial_linear(seen.flatten(1), layer.out, layer.out_bias))
+        x = kernels.add_norm(x, residual, layer.post_norm, eps, is_fp8(mlp.gate_up))
+        if isinstance(mlp, Experts):
+            return self._summed(kernels.experts(x, self._mixture(mlp), layout))
+        return self._summed(kernels.partial_linear(kernels.gated_linear(x, mlp.gate_up), mlp.down))
 
     def _mixture(self, experts: Experts) -> Mixture:
         routing = self.spec.routing

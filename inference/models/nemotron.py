@@ -11,7 +11,6 @@ from inference.models.spec import ModelSpec
 from inference.models.weights import WeightReader
 from kernels.host import Role
 from kernels.layout import Attend, Layout
-from kernels.linear import is_fp8
 from kernels.suite import Kernels
 
 
@@ -28,29 +27,20 @@ class Nemotron(Decoder):
         self._drafting = [_LowRank(*factors) for factors in reader.draft_factors()]
 
     def forward(self, ids: Tensor, layout: Layout, attend: Attend, pool: list[Tensor]) -> Tensor:
-        kernels, eps = self.kernels, self.spec.norm_eps
         assert layout.roles is not None
         gains = self._query_gains(layout.indices)
         adapted = (layout.roles == Role.ADAPTED)[:, None].to(self.dtype)
         x = F.embedding(ids, self.embedding)
         residual = torch.zeros_like(x)
         for index, (layer, kv) in enumerate(zip(self.layers, pool, strict=True)):
-            x = kernels.add_norm(x, residual, layer.input_norm, eps, is_fp8(layer.qkv))
-            qkv = kernels.linear(x, layer.qkv, layer.qkv_bias)
-            q = kernels.rope_store(qkv, None, eps, self._rotation, layout, kv, query_gains=gains)
-            seen = attend(q, kv).flatten(1)
+            seen = attend(self._queries(x, residual, layer, layout, kv, gains), kv).flatten(1)
             if self._drafting:
                 factors = self._drafting[index]
                 residual.addmm_(
                     self._summed(F.linear(seen, factors.down)).mul_(adapted), factors.up.T
                 )
-            x = kernels.partial_linear(seen, layer.out, layer.out_bias)
-            x = kernels.add_norm(
-                self._summed(x), residual, layer.post_norm, eps, is_fp8(layer.mlp.gate_up)
-            )
-            x = kernels.partial_linear(kernels.gated_linear(x, layer.mlp.gate_up), layer.mlp.down)
-            x = self._summed(x)
-        return kernels.add_norm(x, residual, self.norm, eps)
+            x = self._after_attention(seen, residual, layer, layout)
+        return self.kernels.add_norm(x, residual, self.norm, self.spec.norm_eps)
 
     def _query_gains(self, positions: Tensor) -> Tensor | None:
         """Returns [tokens], or None if no position of this context has a gain."""

@@ -25,7 +25,10 @@ class Network(ABC):
 
     @abstractmethod
     def forward(self, ids: Tensor, layout: Layout, attend: Attend, pool: list[Tensor]) -> Tensor:
-        """Returns hidden states [tokens, hidden], and stores each layer's K and V in `pool`."""
+        """Returns hidden states [tokens, hidden], and stores each layer's K and V in `pool`.
+
+        Those outside `layout.read` may be anything.
+        """
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:

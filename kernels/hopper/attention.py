@@ -19,6 +19,7 @@ from kernels.launch import ceil_div, power_of_two, processors
 from kernels.layout import Attend, Layout
 from kernels.linear import FP8
 
+PROBLEM = "13P7if"  # the layout of its struct
 TILE_ROWS = 128  # of queries: tokens * heads of a group
 WARPS = 8  # that attend, in a block
 PIECE = 32  # keys that are fetched together, from one page
@@ -100,7 +101,7 @@ def compiled(fp8: bool, dim: int, group: int) -> tuple[bytes, str]:
 
 @cache
 def _kernel(fp8: bool, dim: int, group: int, device: torch.device) -> Kernel:
-    return Kernel(*compiled(fp8, dim, group), 384, device)
+    return Kernel(*compiled(fp8, dim, group), 384, PROBLEM, device)
 
 
 def attend(
@@ -141,9 +142,9 @@ def attend(
     pointers = kv, out, *shared, layout.page_table, tiles.table
     sights = layout.indices, layout.starts, layout.ends, layout.trunks, layout.forks
     sizes = layout.block_size, page_size, kv_heads, layout.page_table.stride(0), slot_bytes, window
-    fields = *pointers, *sights, *sizes, int(not wide), (scale or dim**-0.5) * math.log2(math.e)
+    numbers = *sizes, not wide, (scale or dim**-0.5) * math.log2(math.e)
     kernel = _kernel(fp8, dim, group, q.device)
-    kernel.launch(cores, (queries, pages), fields, chained=chained)
+    kernel.launch(cores, (queries, pages), (*pointers, *sights), numbers, chained)
     return out
 
 

@@ -17,7 +17,6 @@ TILINGS = (
     (24, Tiling(SHORT, 128)),
     (float("inf"), Tiling(TALL, 176)),
 )
-AHEAD_BYTES = 16 << 20
 
 
 def pack_experts(gate_up: Weight, down: Weight) -> tuple[Weight, Weight]:
@@ -40,7 +39,6 @@ def experts(
     tokens, hidden = exact(x).shape
     mean_queue = tokens * mixture.top_k / len(mixture.router)
     tiling = next(tiling for longest, tiling in TILINGS if mean_queue <= longest)
-    tiling = tiling._replace(ahead_bytes=AHEAD_BYTES)
     queues = route(exact(x) if routed_by is None else routed_by, mixture, layout, invariant)
     activation = Activation.GELU if mixture.gelu else Activation.SILU
     inner = product(x, mixture.gate_up, activation, tiling, queues)

@@ -14,10 +14,12 @@ from kernels import invariant_triton, linear_triton
 from kernels.hopper.product import DENSE_SHAPES, Activation, Tiling, product, suits
 from kernels.hopper.runtime import ROW_BYTES
 from kernels.launch import ceil_div, processors
-from kernels.linear import Quantized, Rows, Weight, exact
+from kernels.linear import Rows, Weight, exact, is_fp8
 
 NARROW, *WIDE = DENSE_SHAPES
 SPLITS, INVARIANT_SPLITS = (1, 2, 4), 2
+# With only a round or two of long tiles and no activation to fuse, cuBLAS is a little faster.
+CUBLAS_TOKENS, CUBLAS_DEPTH = range(129, 1025), 4096
 
 
 @lru_cache(maxsize=4096)
@@ -59,12 +61,12 @@ class Products:
     invariant: bool
 
     def linear(self, x: Rows, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if bias is not None or not suits(weight):
+        if bias is not None or not suits(weight) or self._cublas_wins(x, weight):
             return self._others.linear(x, weight, bias)
         return self._product(x, weight, Activation.NONE, (1,))[:, 0]
 
     def partial_linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if bias is not None or not suits(weight):
+        if bias is not None or not suits(weight) or self._cublas_wins(x, weight):
             return self._others.partial_linear(x, weight, bias)
         splits = (INVARIANT_SPLITS,) if self.invariant else SPLITS
         return self._product(x, weight, Activation.NONE, splits)
@@ -74,6 +76,11 @@ class Products:
             return self._others.gated_linear(x, gate_up, gelu)
         return self._product(x, gate_up, Activation.GELU if gelu else Activation.SILU, (1,))[:, 0]
 
+    def _cublas_wins(self, x: Rows, weight: Weight) -> bool:
+        return not (self.invariant or is_fp8(weight)) and (
+            len(exact(x)) in CUBLAS_TOKENS and weight.shape[1] >= CUBLAS_DEPTH
+        )
+
     @property
     def _others(self) -> ModuleType:
         return invariant_triton if self.invariant else linear_triton
@@ -82,7 +89,7 @@ class Products:
         self, x: Rows, w: Weight, activation: Activation, splits: tuple[int, ...]
     ) -> Tensor:
         (rows, depth), tokens = w.shape, len(exact(x))
-        steps = ceil_div(depth * (1 if isinstance(w, Quantized) else 2), ROW_BYTES)
+        steps = ceil_div(depth * (1 if is_fp8(w) else 2), ROW_BYTES)
         splits = tuple(count for count in splits if steps % count == 0) or (1,)
         tiling = choose_tiling(tokens, rows, steps, splits, processors(exact(x).device))
         return product(x, w, activation, tiling).view(tokens, tiling.splits, -1)

@@ -19,6 +19,7 @@ constexpr int RUN = 2 * SLABS / (1 + GATED);  // neighbouring outputs that a thr
 constexpr int STRIP = CONSUMERS * 32 * RUN;
 constexpr int WEIGHT_BYTES = CONSUMERS * SLABS * 64 * ROW_BYTES;
 constexpr int MOST_STAGES = 16, SLOTS = ROUTED && !GATED ? 3 : 2;
+constexpr u64 AHEAD_BYTES = 12 << 20;  // of the last experts, fetched into L2 during the routing
 constexpr int AHEAD_STEPS = 128 * 1024 / WEIGHT_BYTES;  // of down's first tile, fetched into L2
 constexpr int BAND = 8;  // tiles of tokens that go through the weights together, sharing them in L2
 constexpr bool CROWDED = SLABS * WIDEST / 2 + 40 > 512 / (CONSUMERS + 1);  // in registers
@@ -35,7 +36,6 @@ struct Problem {
   int tokens, outputs, row_bytes;
   int width;   // tokens in a tile, at most
   int splits;  // parts of the sum, each with tiles and a row of `out` of its own
-  int ahead_bytes;  // of the last experts' weights, to fetch into L2 during the routing
 };
 
 struct Tile {
@@ -147,7 +147,7 @@ INLINE int begin_routed(const Problem& p, Shared& shared) {
   int steps = ceil_div(p.row_bytes, ROW_BYTES), strips = ceil_div(p.outputs, STRIP);
   if constexpr (GATED) {
     u64 bytes = u64(EXPERTS) * steps * 2 * p.outputs * ROW_BYTES;
-    int piece = p.ahead_bytes / gridDim.x / 32 / ROW_BYTES * ROW_BYTES;
+    int piece = min(bytes, AHEAD_BYTES) / gridDim.x / 32 / ROW_BYTES * ROW_BYTES;
     if (piece) prefetch(p.w + bytes - u64(piece) * (1 + blockIdx.x * 32 + lane_id()), piece);
     wait_for_earlier_kernels();
     let_later_kernels_start();
@@ -158,7 +158,7 @@ INLINE int begin_routed(const Problem& p, Shared& shared) {
     if (blockIdx.x < items) {
       Tile tile = routed_tile(p, shared, blockIdx.x);
       int bytes = min(STRIP, p.outputs - tile.strip * STRIP) * ROW_BYTES;
-      if (p.ahead_bytes && lane_id() < min(steps, AHEAD_STEPS))
+      if (lane_id() < min(steps, AHEAD_STEPS))
         prefetch(p.w + u64(first_row(p, tile, lane_id())) * ROW_BYTES, bytes);
     }
     wait_for_earlier_kernels();

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ from kernels.launch import ceil_div, processors
 from kernels.linear import Quantized, Rows, Weight, exact
 from kernels.quantize_triton import operands
 from kernels.route_triton import Queues
+
+PROBLEM = "9P6i"  # the layout of its struct
 
 
 class Activation(IntEnum):
@@ -40,13 +42,13 @@ class Shape(NamedTuple):
 
 DENSE_SHAPES = Shape(1, 1, 128), Shape(2, 1, 256), Shape(3, 1, 192), Shape(2, 2, 184)
 EXPERT_SHAPES = Shape(2, 1, 128, 16), Shape(2, 2, 176, 16)
+NO_QUEUES = (None,) * len(Queues._fields)
 
 
 class Tiling(NamedTuple):
     shape: Shape
     width: int  # tokens in a tile, at most
     splits: int = 1  # parts of the sum
-    ahead_bytes: int = 0  # of the experts' weights, fetched into L2 during the routing
 
 
 def suits(w: Weight) -> bool:
@@ -100,7 +102,7 @@ def _kernels(
     with ThreadPoolExecutor() as pool:
         codes = pool.map(lambda shape: compiled(shape, fp8, activation, experts), shapes)
     return {
-        shape: Kernel(*code, 128 * (shape.consumers + 1), device)
+        shape: Kernel(*code, 128 * (shape.consumers + 1), PROBLEM, device)
         for shape, code in zip(shapes, codes, strict=True)
     }
 
@@ -117,30 +119,33 @@ def product(
     shape, halves, blocks = tiling.shape, 1 + bool(activation), processors(x.device)
     outputs, row_bytes = w.shape[-2] // halves, rows.shape[1] * rows.element_size()
     assert rows.is_contiguous() and ceil_div(row_bytes, ROW_BYTES) % tiling.splits == 0
-    weights = by_token = _weights_map(values, shape, halves)
+    stored = values.data_ptr(), values.shape, values.element_size()
+    weights = by_token = _weights_map(*stored, shape, halves)
     if queues:
         tokens, parts = queues.weights.shape
     else:
-        tokens, parts = len(x), tiling.splits
+        tokens, parts = x.shape[0], tiling.splits
         by_token = tensor_map(rows.data_ptr(), row_bytes, Axis(tokens, row_bytes, tiling.width))
         strips = ceil_div(outputs * halves, shape.rows)
         blocks = min(blocks, strips * parts * ceil_div(tokens, tiling.width))
     out = x.new_empty(tokens * parts, outputs)
-    pointers = rows, values, x_scales, w_scales, out, *(queues or [None] * len(Queues._fields))
+    pointers = rows, values, x_scales, w_scales, out, *(queues or NO_QUEUES)
     sizes = parts, tokens, outputs, row_bytes, tiling.width, tiling.splits
-    kernels = _kernels(w_scales is not None, activation, len(values) if queues else 0, x.device)
-    ahead_bytes = min(tiling.ahead_bytes, values.nbytes)
-    kernels[shape].launch(blocks, (weights, by_token), (*pointers, *sizes, ahead_bytes))
+    kernels = _kernels(w_scales is not None, activation, w.shape[0] if queues else 0, x.device)
+    kernels[shape].launch(blocks, (weights, by_token), pointers, sizes)
     return out
 
 
-def _weights_map(values: Tensor, shape: Shape, halves: int) -> TensorMap:
+@lru_cache(maxsize=4096)
+def _weights_map(
+    start: int, sizes: torch.Size, itemsize: int, shape: Shape, halves: int
+) -> TensorMap:
     """Deals the rows out by warp, then gate or up, then place in a thread's run, then thread."""
-    outputs, row_bytes = values.shape[-2] // halves, values.shape[-1] * values.element_size()
+    outputs, row_bytes = sizes[-2] // halves, sizes[-1] * itemsize
     run = 2 * shape.slabs // halves
-    warps = (values.nbytes // row_bytes - outputs * (halves - 1)) // (8 * run)
+    warps = (sizes[:-1].numel() - outputs * (halves - 1)) // (8 * run)
     return tensor_map(
-        values.data_ptr(),
+        start,
         row_bytes,
         Axis(8, run * row_bytes, 8),
         Axis(run, row_bytes, run),

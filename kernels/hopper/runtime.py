@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
@@ -18,7 +19,7 @@ ROW_BYTES = 128  # of a swizzled row
 SHARED_BYTES = 227 * 1024  # that a block may have
 
 TensorMap = Any  # the driver's
-Field = Tensor | int | float | None
+PARAMETERS = ctypes.c_void_p * 3
 
 
 class Axis(NamedTuple):
@@ -56,40 +57,47 @@ def build(source: str, name: str, constants: Mapping[str, int], wgmma: str) -> b
 
 
 class Kernel:
-    """A kernel whose parameters are two tensor maps and a struct."""
+    """A kernel whose parameters are two tensor maps and a struct, with the layout `fields`."""
 
-    def __init__(self, code: bytes, name: str, threads: int, device: torch.device) -> None:
-        self._code, self._threads, self._device = code, threads, device
+    def __init__(
+        self, code: bytes, name: str, threads: int, fields: str, device: torch.device
+    ) -> None:
+        self._code, self._threads, self._device = code, threads, device.index
+        self._struct = struct.Struct(f"{fields}0P")
         [library] = _checked(driver.cuLibraryLoadData(code, [], [], 0, [], [], 0))
         [kernel] = _checked(driver.cuLibraryGetKernel(library, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuKernelSetAttribute(limit, SHARED_BYTES, kernel, device.index))
         self._function = driver.CUfunction(int(kernel))
-        self._chaining = chaining = driver.CUlaunchAttribute()
-        chaining.id = (
-            driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        )
-        chaining.value.programmaticStreamSerializationAllowed = 1
 
     def launch(
         self,
         blocks: int,
-        maps: Sequence[TensorMap],
-        fields: Sequence[Field],
+        maps: tuple[TensorMap, TensorMap],
+        tensors: Sequence[Tensor | None],
+        numbers: Sequence[float],
         chained: bool = True,
     ) -> None:
-        """Queues it on the current stream. In the struct, a tensor or None is a pointer."""
-        layout = "".join({int: "i", float: "f"}.get(type(field), "P") for field in fields)
-        values = (f.data_ptr() if isinstance(f, Tensor) else f or 0 for f in fields)
-        packed = ctypes.create_string_buffer(struct.pack(f"{layout}0P", *values))
-        parameters = (ctypes.c_void_p * 3)(*(m.getPtr() for m in maps), ctypes.addressof(packed))
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
-        config.sharedMemBytes = SHARED_BYTES
-        config.hStream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
-        config.attrs, config.numAttrs = [self._chaining], int(chained)
+        """Queues it on the current stream. The struct has pointers to `tensors`, then `numbers`."""
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        problem = ctypes.create_string_buffer(self._struct.pack(*pointers, *numbers))
+        parameters = PARAMETERS(maps[0].getPtr(), maps[1].getPtr(), ctypes.addressof(problem))
+        stream = triton.runtime.driver.active.get_current_stream(self._device)
+        config = _config(blocks, self._threads, stream, chained)
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(parameters), 0))
+
+
+@lru_cache(maxsize=4096)
+def _config(blocks: int, threads: int, stream: int, chained: bool) -> Any:
+    chaining = driver.CUlaunchAttribute()
+    chaining.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    chaining.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = SHARED_BYTES, driver.CUstream(stream)
+    config.attrs, config.numAttrs = [chaining], int(chained)
+    return config
 
 
 @lru_cache(maxsize=4096)
