@@ -220,7 +220,7 @@ class EngineConfig:
     )
     weight_dtype: str = setting(
         "auto",
-        "fp8 quantises the experts and dense MLPs at load.",
+        "fp8 quantises the layers' matrices and the head at load.",
         choices=QUANTIZATIONS,
         section="Weights",
     )

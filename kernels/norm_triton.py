@@ -112,7 +112,8 @@ def sandwich_norm(
     eps: float,
     scales: Tensor | None = None,
 ) -> Tensor:
-    (tokens, hidden), (first, second) = residual.shape, (*branches, None)[:2]
+    (tokens, hidden), first = residual.shape, branches[0]
+    second = branches[1] if len(branches) > 1 else None
     out = residual.new_empty(len(weights), tokens, hidden)
     sizes = _parts(first), 0 if second is None else _parts(second), len(weights), hidden
     _sandwich_norm[(tokens,)](

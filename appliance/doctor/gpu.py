@@ -33,7 +33,7 @@ def check_gpu() -> Iterator[Finding]:
 
 
 def _check_flashinfer() -> Finding:
-    cost = "so attention uses Triton alone"
+    cost = "so attention uses only Maskfall's own kernels"
     try:
         version = metadata.version("flashinfer-python")
     except metadata.PackageNotFoundError:

@@ -55,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         + ". By default the first three",
     )
     add("--requests", nargs="+", type=int, help="numbers of requests to submit together")
+    add("--prompt-tokens", type=int, help="the length of those requests' prompts")
+    add("--rounds", type=int, help="how often `throughput` submits them; by default at least 3")
     add("--small", action="store_true", help="short workloads; the default on a CPU")
     add("--device", default="auto")
     add("--weight-dtype", choices=QUANTIZATIONS, default="auto")
@@ -79,6 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     for count in args.requests or ():
         check_int("requests", count, 1, 4096)
+    check_int("prompt_tokens", args.prompt_tokens, 4)
+    check_int("rounds", args.rounds, 1)
     if args.json and not args.json.parent.is_dir():
         raise InvalidInput("json", f"there is no folder {args.json.parent}")
     report: dict[str, dict[str, Rows]] = {}
@@ -114,7 +118,12 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, str, Rows]]:
         raise InvalidInput("workloads", "profile needs a GPU")
     small = args.small or not on_gpu
     sizes = suite.SMALL if small else suite.FULL
-    sizes = replace(sizes, requests=tuple(args.requests or sizes.requests))
+    sizes = replace(
+        sizes,
+        requests=tuple(args.requests or sizes.requests),
+        prompt_tokens=args.prompt_tokens or sizes.prompt_tokens,
+        rounds=args.rounds,
+    )
 
     ceilings = measure_ceilings(device, torch.bfloat16 if on_gpu else torch.float32)
     machine = {

@@ -15,7 +15,9 @@ PASSES = 24
 ROWS = {
     "_product": "experts",
     "_score": "routing",
+    "_merit": "routing",
     "_choose": "routing",
+    "_list_tiles": "attention",
     "_attend": "attention",
     "_merge": "attention",
     "flashinfer": "attention",
@@ -24,6 +26,7 @@ ROWS = {
     "_gate": "activation",
     "_quantize": "quantising",
     "_pick": "token_choice",
+    "_rank": "token_choice",
     "_fill": "token_choice",
     **dict.fromkeys(("nvjet", "gemm", "cutlass", "cublas", "_linear"), "dense_products_and_head"),
 }

@@ -41,6 +41,7 @@ class Sizes:
     long_prompt_tokens: int
     least_requests: int  # rounds are repeated until this many have run
     cache: cache.Sizes
+    rounds: int | None = None  # if set, exactly so many instead
 
 
 FULL = Sizes((1, 16, 64), 512, 256, 8192, 8, cache.FULL)
@@ -122,7 +123,7 @@ def warm_engine(config: EngineConfig, model: Model) -> Engine:
 
 
 def _rate(engine: Engine, sizes: Sizes, requests: int) -> Figures:
-    rounds = max(3, sizes.least_requests // requests)
+    rounds = sizes.rounds or max(3, sizes.least_requests // requests)
     return workloads.throughput(engine, requests, sizes.prompt_tokens, sizes.new_tokens, rounds)
 
 

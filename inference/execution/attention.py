@@ -54,11 +54,11 @@ def choose_attention(name: str, model: Model, kv: Tensor) -> AttentionBackends:
         flashinfer = _open_flashinfer(model, kv)
         return AttentionBackends(flashinfer, flashinfer)
     if name == "auto" and model.hopper:
-        from kernels.hopper.attention import HopperAttention
+        from kernels.hopper.attention import HopperAttention, suits
 
-        return AttentionBackends(
-            *(HopperAttention(wide, spec.block_size) for wide in (False, True))
-        )
+        if suits(kv):
+            size = spec.block_size
+            return AttentionBackends(HopperAttention(False, size), HopperAttention(True, size))
     narrow = TritonAttention(wide=False)
     prompts: Attention = TritonAttention(wide=True)
     fills_a_tile = spec.unit * spec.heads // kv.shape[2] >= FLASHINFER_ROWS

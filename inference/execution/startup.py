@@ -110,7 +110,7 @@ def _arithmetic(model: Model) -> list[object]:
     device = model.decoder.device
     cpu = torch.backends.cpu.get_cpu_capability()
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
-    return [chip, model.tuned, str(torch.__version__)]
+    return [chip, model.tuned, model.hopper, str(torch.__version__)]
 
 
 def _pool_slots(

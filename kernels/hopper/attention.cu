@@ -20,7 +20,7 @@ constexpr int BUFFERS = (ROOM - FP8 * NARROWS * KV_BYTES / 2) / KV_BYTES;
 constexpr int MOST_CUTS = 8, LEAST_STEPS = 4;  // of a tile's keys, and in each part
 constexpr int PARTIAL = DIM / 8 + 1;           // float4s that a thread saves of a part
 constexpr int WITHIN = 1, TURN = 3;            // barriers, of which each group of warps has one
-constexpr float NEVER = -1e30f;  // finite, so that it can be subtracted from itself
+constexpr float NEVER = -1e30f;                // finite, so that it can be subtracted from itself
 
 struct Problem {
   const char* kv;
@@ -31,9 +31,10 @@ struct Problem {
   const int4* tiles;  // the first token, how many there are, their lane, and the keys that it has
   const int *indices, *starts, *ends, *trunks, *forks;  // as in layout.py
   int block_size, page_size, kv_heads, table_stride, slot_bytes, window;
-  int policy;  // set if few tiles read each key
-  float scale;  // of scores, to powers of 2
+  int read_once;  // set if few tiles read each key
+  float scale;    // of scores, to powers of 2
 };
+static_assert(sizeof(Problem) == PROBLEM_BYTES);
 
 struct Tile {
   int count;  // of tokens, or 0 after a block's last tile
@@ -44,20 +45,23 @@ struct Tile {
 };
 
 struct Shared {
-  char queries[SLOTS][QUERY_BYTES];          // [panel, row]
-  char buffers[BUFFERS][KV_BYTES];           // keys and values in turn: [key / 8, panel, key % 8]
+  char queries[SLOTS][QUERY_BYTES];  // [panel, row]
+  char buffers[BUFFERS][KV_BYTES];   // keys and values in turn: [key / 8, panel, key % 8]
   char narrow[NARROWS][FP8 ? KV_BYTES / 2 : 16];  // the same as they are stored: [key, dim]
   Tile tiles[SLOTS];
   Ring<SLOTS> slots;
   Ring<BUFFERS> ready;
   Ring<NARROWS> fetched;
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 INLINE void fetch(const Problem& p, const TensorMap& q, const TensorMap& kv, Shared& shared) {
   Cursor<SLOTS> slots{shared.slots};
   auto buffers = [&] {
-    if constexpr (FP8) return Cursor<NARROWS>{shared.fetched};
-    else return Cursor<BUFFERS>{shared.ready};
+    if constexpr (FP8)
+      return Cursor<NARROWS>{shared.fetched};
+    else
+      return Cursor<BUFFERS>{shared.ready};
   }();
   // The tiles of a last round that would leave cores idle are cut into parts, if they are long.
   int count = *p.tile_count, lane = lane_id(), cores = gridDim.x;
@@ -71,8 +75,14 @@ INLINE void fetch(const Problem& p, const TensorMap& q, const TensorMap& kv, Sha
     int steps = ceil_div(own.w - lowest, KEYS);
     int each = ceil_div(steps, item < whole ? 1 : max(1, min(cuts, steps / LEAST_STEPS)));
     lowest += part * each * KEYS;
-    Tile tile = {own.y,  own.x, number % p.kv_heads,   lowest, min(own.w, lowest + each * KEYS),
-                 part, ceil_div(steps, each), (number - whole) * cuts};
+    Tile tile = {own.y,
+                 own.x,
+                 number % p.kv_heads,
+                 lowest,
+                 min(own.w, lowest + each * KEYS),
+                 part,
+                 ceil_div(steps, each),
+                 (number - whole) * cuts};
     const int* pages = p.page_table + own.z * p.table_stride;
     auto slot_of = [&](int key) {
       return lane < KEYS / PIECE && key < tile.length ? pages[key / p.page_size] : -1;
@@ -106,10 +116,12 @@ INLINE void fetch(const Problem& p, const TensorMap& q, const TensorMap& kv, Sha
         if (slot < 0) continue;
         if constexpr (FP8) {
           u32 to = address(shared.narrow[buffers.at]) + lane * PIECE_BYTES;
-          copy_bytes(to, p.kv + u64(slot) * p.slot_bytes + row * DIM, PIECE_BYTES, buffers.filled());
+          copy_bytes(to, p.kv + u64(slot) * p.slot_bytes + row * DIM, PIECE_BYTES,
+                     buffers.filled());
         } else {
           u32 to = address(shared.buffers[buffers.at]) + lane * PIECE_BYTES;
-          copy_box(to, kv, {0, 0, 0, row / 8, slot}, buffers.filled(), p.policy ? EVICT_FIRST : EVICT_NORMAL);
+          copy_box(to, kv, {0, 0, 0, row / 8, slot}, buffers.filled(),
+                   p.read_once ? EVICT_FIRST : EVICT_NORMAL);
         }
       }
       slot = next_slot;
@@ -223,8 +235,8 @@ INLINE Row open_row(const Problem& p, int token) {
   return row;
 }
 
-// Turns a row's scores into weights, and returns the decay of what it has seen so far. Of each eight
-// columns the thread has two, which lie at 2 * HALF in their four registers.
+// Turns a row's scores into weights, and returns the decay of what it has seen so far. Of each
+// eight columns the thread has two, which lie at 2 * HALF in their four registers.
 template <int HALF>
 INLINE float weigh(Row& row, float (&scores)[KEYS / 2], int start, float scale) {
   auto score = [&](int n) -> float& { return scores[n / 2 * 4 + 2 * HALF + n % 2]; };
@@ -238,14 +250,16 @@ INLINE float weigh(Row& row, float (&scores)[KEYS / 2], int start, float scale) 
   }
   float peak = fmaxf(row.peak, score(0)), other = score(1);
 #pragma unroll
-  for (int n = 2; n < KEYS / 4; n += 2) peak = fmaxf(peak, score(n)), other = fmaxf(other, score(n + 1));
+  for (int n = 2; n < KEYS / 4; n += 2)
+    peak = fmaxf(peak, score(n)), other = fmaxf(other, score(n + 1));
   peak = fmaxf(peak, other);
   peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, 1));
   peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, 2));
   float decay = fast_exp2((row.peak - peak) * scale), shift = peak * scale;
   row.peak = peak, row.total *= decay;
 #pragma unroll
-  for (int n = 0; n < KEYS / 4; ++n) row.total += score(n) = fast_exp2(fmaf(score(n), scale, -shift));
+  for (int n = 0; n < KEYS / 4; ++n)
+    row.total += score(n) = fast_exp2(fmaf(score(n), scale, -shift));
   return decay;
 }
 
@@ -329,7 +343,8 @@ INLINE void attend(const Problem& p, Shared& shared, int warp) {
   for_tiles(shared, [&](const Tile& tile, char* queries, Barrier& done) {
     if (64 * group >= tile.count * GROUP) {
       done.arrive();
-      for (int left = 2 * ceil_div(tile.length - tile.lowest, KEYS); left; --left) take(), give_back();
+      for (int left = 2 * ceil_div(tile.length - tile.lowest, KEYS); left; --left)
+        take(), give_back();
       return;
     }
     auto token_of = [&](int row) { return tile.first + min(row / GROUP, tile.count - 1); };
@@ -356,7 +371,8 @@ INLINE void attend(const Problem& p, Shared& shared, int warp) {
 
       if (in_turns) meet(TURN + group, 256);
       pin(scores);
-      float decays[] = {weigh<0>(upper, scores, start, p.scale), weigh<1>(lower, scores, start, p.scale)};
+      float decays[] = {weigh<0>(upper, scores, start, p.scale),
+                        weigh<1>(lower, scores, start, p.scale)};
       pin(scores);
       if (in_turns) pass(TURN + 1 - group, 256);
 #pragma unroll

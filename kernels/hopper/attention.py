@@ -1,21 +1,19 @@
-"""Launches attention.cu, after listing a pass's tiles once for all of its layers."""
+"""Launches attention.cu, for the passes and the layers that suit it."""
 
 import math
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from kernels import attention_triton
 from kernels.attention import Replayable
 from kernels.hopper import wgmma
-from kernels.hopper.runtime import ROW_BYTES, Axis, Kernel, build, tensor_map
+from kernels.hopper.runtime import ROW_BYTES, Axis, Code, Kernel, build, tensor_map
+from kernels.hopper.tiles import Tiles, list_tiles
 from kernels.host import HostLayout
-from kernels.launch import ceil_div, power_of_two, processors
+from kernels.launch import ceil_div, processors
 from kernels.layout import Attend, Layout
 from kernels.linear import FP8
 
@@ -27,81 +25,21 @@ KEYS = {64: 128, 128: 128, 256: 64}  # in a step, by the size of a head
 LEAST_TILES = 24  # times KV heads; with fewer, Triton's finer cuts of the context are faster
 
 
-class Tiles(NamedTuple):
-    counters: Tensor  # at 0: one that shares the tiles out, then one for each warp's merge
-    number: Tensor  # [1]
-    table: Tensor  # [number or more, 4], as attention.cu describes it
-
-
-@triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _list_tiles(
-    lanes: tl.tensor,
-    indices: tl.tensor,
-    ends: tl.tensor,
-    counters: tl.tensor,
-    number: tl.tensor,
-    table: tl.tensor,
-    tokens: tl.tensor,
-    BLOCK_SIZE: tl.constexpr,
-    TILE: tl.constexpr,
-    COUNTERS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Cuts each lane's tokens into tiles. The last token of a tile writes its row."""
-    listed, run_start = 0, 0
-    for start in range(0, tokens, BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        lane = tl.load(lanes + token // BLOCK_SIZE, token < tokens, -1)
-        before = tl.load(lanes + (token - 1) // BLOCK_SIZE, (token > 0) & (token < tokens), -1)
-        after = tl.load(lanes + (token + 1) // BLOCK_SIZE, token + 1 < tokens, -1)
-        starts = tl.associative_scan(tl.where(lane != before, token, run_start), 0, _larger)
-        count = (token - starts) % TILE + 1
-        last = (lane >= 0) & ((count == TILE) | (lane != after))
-        if ends is None:
-            length = (tl.load(indices + token // BLOCK_SIZE, last) + 1) * BLOCK_SIZE
-        else:
-            length = tl.load(ends + token, last)
-        row = table + 4 * (listed + tl.cumsum(last.to(tl.int32), 0) - 1)
-        tl.store(row, token - count + 1, last)
-        tl.store(row + 1, count, last)
-        tl.store(row + 2, lane, last)
-        tl.store(row + 3, length, last)
-        listed += tl.sum(last.to(tl.int32))
-        run_start = tl.max(starts)
-    tl.store(number, listed)
-    tl.store(counters + tl.arange(0, COUNTERS), 0)
-
-
-def list_tiles(layout: Layout, tile_tokens: int) -> Tiles:
-    tokens = len(layout.lanes) * layout.block_size
-    counters = power_of_two(1 + WARPS * processors(layout.lanes.device))
-    tiles = Tiles(*(layout.lanes.new_empty(size) for size in ((counters,), (1,), (tokens, 4))))
-    given, sizes = (layout.lanes, layout.indices, layout.ends), (layout.block_size, tile_tokens)
-    _list_tiles[(1,)](*given, *tiles, tokens, *sizes, counters, BLOCK=1024, num_warps=16)
-    return tiles
-
-
 def suits(kv: Tensor) -> bool:
     """Says whether the kernel can read a layer's KV."""
     return kv.shape[4] in KEYS and kv.shape[3] % PIECE == 0
 
 
-def compiled(fp8: bool, dim: int, group: int) -> tuple[bytes, str]:
-    """Returns a kernel's machine code and its name."""
+def compiled(fp8: bool, dim: int, group: int) -> Code:
     constants = {"FP8": fp8, "DIM": dim, "GROUP": group, "KEYS": KEYS[dim]}
     operands = "f16" if fp8 else "bf16"
     header = wgmma.from_shared([KEYS[dim]], operands) + wgmma.from_registers(dim, operands)
-    return build("attention.cu", "hopper_attend", constants, header), "hopper_attend"
+    return build("attention.cu", "hopper_attend", PROBLEM, constants, header)
 
 
 @cache
 def _kernel(fp8: bool, dim: int, group: int, device: torch.device) -> Kernel:
-    return Kernel(*compiled(fp8, dim, group), 384, PROBLEM, device)
+    return Kernel(compiled(fp8, dim, group), 32 * (4 + WARPS), device)
 
 
 def attend(
@@ -117,9 +55,11 @@ def attend(
     (tokens, heads, dim), (slots, _, kv_heads, page_size, _) = q.shape, kv.shape
     group, fp8, slot_bytes = heads // kv_heads, kv.dtype == FP8, kv.stride(0) * kv.element_size()
     tile_tokens, head_bytes = TILE_ROWS // group, 2 * dim
+    cores = processors(q.device)
     # The kernel reads the list before `begin`, so it must not be chained to what writes that.
     if not (chained := tile_tokens in listed):
-        listed[tile_tokens] = list_tiles(layout, tile_tokens)
+        # One counter shares the tiles out, and each warp has one for its merges.
+        listed[tile_tokens] = list_tiles(layout, tile_tokens, 1 + cores * WARPS)
     tiles, out = listed[tile_tokens], torch.empty_like(q)
     by_head, by_token = (
         Axis(heads, head_bytes, group),
@@ -136,7 +76,6 @@ def attend(
             Axis(2 * kv_heads * page_size // 8, 8 * head_bytes, PIECE // 8),
             Axis(slots, slot_bytes, 1),
         )
-    cores = processors(q.device)
     partials = q.new_empty(cores, WARPS, dim // 2 + 4, 32, dtype=torch.float32)
     shared = partials, tiles.counters, tiles.counters[1:], tiles.number
     pointers = kv, out, *shared, layout.page_table, tiles.table

@@ -27,7 +27,9 @@ INLINE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the result is the same in all of a warp.
 INLINE int warp_id() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
 
-INLINE void let_later_kernels_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+INLINE void let_later_kernels_start() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
 INLINE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // As `begin` in launch.py.

@@ -37,6 +37,7 @@ struct Problem {
   int width;   // tokens in a tile, at most
   int splits;  // parts of the sum, each with tiles and a row of `out` of its own
 };
+static_assert(sizeof(Problem) == PROBLEM_BYTES);
 
 struct Tile {
   int count;  // of tokens, or 0 after a block's last tile
@@ -80,7 +81,8 @@ INLINE Tile dense_tile(const Problem& p, int turn) {
   int band = item / (BAND * columns), at = item % (BAND * columns);
   int height = min(BAND, rows - band * BAND), column = at / height;
   int first = (band * BAND + at % height) * p.width;
-  return {min(p.width, p.tokens - first), first, column / p.splits, column % p.splits, 0, rows == 1};
+  return {
+      min(p.width, p.tokens - first), first, column / p.splits, column % p.splits, 0, rows == 1};
 }
 
 // An expert's matrix is stored in panels, one for each step of the sum.
@@ -95,7 +97,8 @@ INLINE int queue_length(const Problem& p, int expert) { return min(p.lengths[exp
 INLINE int count_tiles(const Problem& p, Shared& shared) {
 #pragma unroll
   for (int base = 0; base < EXPERTS; base += 32)
-    if (int at = base + lane_id(); at < EXPERTS) shared.ends[at] = queue_length(p, EXPERTS - 1 - at);
+    if (int at = base + lane_id(); at < EXPERTS)
+      shared.ends[at] = queue_length(p, EXPERTS - 1 - at);
   int total = 0;
   for (int base = 0; base < EXPERTS; base += 32) {
     int at = base + lane_id(), end = at < EXPERTS ? ceil_div(shared.ends[at], p.width) : 0;
@@ -214,7 +217,8 @@ INLINE void fetch_weights(const Problem& p, const TensorMap& map, Shared& shared
         stages.filled().expect(WEIGHT_BYTES);
         int column = ROUTED ? 0 : stages.column(tile, step);
         int at[] = {column, 0, 0, 0, first_row(p, tile, step) / (8 * RUN)};
-        copy_box(stages.weights(), map, at, stages.filled(), tile.alone ? EVICT_FIRST : EVICT_NORMAL);
+        copy_box(stages.weights(), map, at, stages.filled(),
+                 tile.alone ? EVICT_FIRST : EVICT_NORMAL);
       }
       __syncwarp();
     }
@@ -241,8 +245,8 @@ INLINE void fetch_tokens(const Problem& p, const TensorMap& map, Stages stages) 
   });
 }
 
-// Two warps, in which each eight threads copy a row. A copy would wait for any read of shared memory
-// before it, so the rows' offsets are held in registers.
+// Two warps, in which each eight threads copy a row. A copy would wait for any read of shared
+// memory before it, so the rows' offsets are held in registers.
 INLINE void gather_tokens(const Problem& p, Shared& shared, Stages stages) {
   int piece = threadIdx.x % 8, row = threadIdx.x / 8 % 8;
   for_described_tiles(shared, [&](const Tile& tile, const Slot& slot) {
@@ -310,9 +314,10 @@ INLINE float activate(float x) {
 INLINE void store_run(bf16* out, int row, u32 outputs, const float (&run)[2 * SLABS]) {
   bf16* to = out + u64(u32(row)) * outputs;
   u32 low = pack(run[0], run[1]), high = pack(run[2 * SLABS - 2], run[2 * SLABS - 1]);
-#define STORE(what, value) \
-  asm volatile("{.reg .pred p; setp.ge.s32 p, %0, 0; @p st.global.L2::cache_hint" what ", %4;}" ::"r"(row), "l"(to), \
-               value, "r"(high), "l"(ROUTED && !GATED ? EVICT_LAST : EVICT_NORMAL))
+#define STORE(what, value)                                                             \
+  asm volatile("{.reg .pred p; setp.ge.s32 p, %0, 0; @p st.global.L2::cache_hint" what \
+               ", %4;}" ::"r"(row),                                                    \
+               "l"(to), value, "r"(high), "l"(ROUTED && !GATED ? EVICT_LAST : EVICT_NORMAL))
   if constexpr (RUN == 1) STORE(".b16 [%1], %2", "h"(bf16(low)));
   if constexpr (RUN == 2) STORE(".b32 [%1], %2", "r"(low));
   if constexpr (RUN == 4) STORE(".v2.b32 [%1], {%2, %3}", "r"(low));
@@ -362,8 +367,8 @@ INLINE void consume(const Problem& p, Shared& shared, Stages stages, int warp) {
 }
 
 extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
-        KERNEL(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap tokens,
-               const __grid_constant__ Problem p) {
+    KERNEL(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap tokens,
+           const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char memory[];
   u32 stage_bytes = WEIGHT_BYTES + p.width * ROW_BYTES;
   int room = (SHARED_BYTES - sizeof(Shared)) / 16 * 16, warp = warp_id();

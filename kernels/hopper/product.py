@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernels.hopper import wgmma
-from kernels.hopper.runtime import ROW_BYTES, Axis, Kernel, TensorMap, build, tensor_map
+from kernels.hopper.runtime import ROW_BYTES, Axis, Code, Kernel, TensorMap, build, tensor_map
 from kernels.launch import ceil_div, processors
 from kernels.linear import Quantized, Rows, Weight, exact
 from kernels.quantize_triton import operands
@@ -75,8 +75,7 @@ def _in_panels(values: Tensor) -> Tensor:
     return words.transpose(1, 2).contiguous().view(values.dtype)
 
 
-def compiled(shape: Shape, fp8: bool, activation: Activation, experts: int) -> tuple[bytes, str]:
-    """Returns a kernel's machine code and its name."""
+def compiled(shape: Shape, fp8: bool, activation: Activation, experts: int) -> Code:
     constants = {
         "FP8": fp8,
         "ACTIVATION": activation,
@@ -90,7 +89,7 @@ def compiled(shape: Shape, fp8: bool, activation: Activation, experts: int) -> t
         range(shape.step, shape.widest + 1, shape.step), "e4m3" if fp8 else "bf16"
     )
     name = "hopper_product" if experts else "hopper_linear"
-    return build("product.cu", name, constants, header), name
+    return build("product.cu", name, PROBLEM, constants, header)
 
 
 @cache
@@ -102,7 +101,7 @@ def _kernels(
     with ThreadPoolExecutor() as pool:
         codes = pool.map(lambda shape: compiled(shape, fp8, activation, experts), shapes)
     return {
-        shape: Kernel(*code, 128 * (shape.consumers + 1), PROBLEM, device)
+        shape: Kernel(code, 128 * (shape.consumers + 1), device)
         for shape, code in zip(shapes, codes, strict=True)
     }
 

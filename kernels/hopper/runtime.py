@@ -30,15 +30,27 @@ class Axis(NamedTuple):
     box: int  # how much of it one copy takes
 
 
-def build(source: str, name: str, constants: Mapping[str, int], wgmma: str) -> bytes:
-    """Returns the machine code of a file in this folder. It is kept in Triton's cache."""
+class Code(NamedTuple):
+    """A compiled kernel, whose parameters are two tensor maps and a struct."""
+
+    cubin: bytes
+    name: str
+    problem: struct.Struct
+
+
+def build(source: str, name: str, fields: str, constants: Mapping[str, int], wgmma: str) -> Code:
+    """Compiles a file of this folder, or finds it in Triton's cache.
+
+    `fields` is the layout of its Problem, in the notation of `struct`.
+    """
+    problem = struct.Struct(f"{fields}0P")
     text, primitives = ((FOLDER / file).read_bytes() for file in (source, "primitives.cuh"))
-    options = ["-arch=sm_90a", "-std=c++17", f"-DKERNEL={name}"]
+    options = ["-arch=sm_90a", "-std=c++17", f"-DKERNEL={name}", f"-DPROBLEM_BYTES={problem.size}"]
     options += [f"-D{key}={int(value)}" for key, value in constants.items()]
     key = repr((text, primitives, wgmma, options, _checked(nvrtc.nvrtcVersion())))
     cache, file = get_cache_manager(sha256(key.encode()).hexdigest()), f"{name}.cubin"
     if path := cache.get_file(file):
-        return Path(path).read_bytes()
+        return Code(Path(path).read_bytes(), name, problem)
 
     headers = [primitives, wgmma.encode()], [b"primitives.cuh", b"wgmma.cuh"]
     [program] = _checked(nvrtc.nvrtcCreateProgram(text, source.encode(), 2, *headers))
@@ -53,19 +65,14 @@ def build(source: str, name: str, constants: Mapping[str, int], wgmma: str) -> b
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     cache.put(bytes(code), file)
-    return bytes(code)
+    return Code(bytes(code), name, problem)
 
 
 class Kernel:
-    """A kernel whose parameters are two tensor maps and a struct, with the layout `fields`."""
-
-    def __init__(
-        self, code: bytes, name: str, threads: int, fields: str, device: torch.device
-    ) -> None:
+    def __init__(self, code: Code, threads: int, device: torch.device) -> None:
         self._code, self._threads, self._device = code, threads, device.index
-        self._struct = struct.Struct(f"{fields}0P")
-        [library] = _checked(driver.cuLibraryLoadData(code, [], [], 0, [], [], 0))
-        [kernel] = _checked(driver.cuLibraryGetKernel(library, name.encode()))
+        [library] = _checked(driver.cuLibraryLoadData(code.cubin, [], [], 0, [], [], 0))
+        [kernel] = _checked(driver.cuLibraryGetKernel(library, code.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuKernelSetAttribute(limit, SHARED_BYTES, kernel, device.index))
         self._function = driver.CUfunction(int(kernel))
@@ -80,7 +87,7 @@ class Kernel:
     ) -> None:
         """Queues it on the current stream. The struct has pointers to `tensors`, then `numbers`."""
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        problem = ctypes.create_string_buffer(self._struct.pack(*pointers, *numbers))
+        problem = ctypes.create_string_buffer(self._code.problem.pack(*pointers, *numbers))
         parameters = PARAMETERS(maps[0].getPtr(), maps[1].getPtr(), ctypes.addressof(problem))
         stream = triton.runtime.driver.active.get_current_stream(self._device)
         config = _config(blocks, self._threads, stream, chained)

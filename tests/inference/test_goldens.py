@@ -4,7 +4,7 @@ import pytest
 
 from inference.config import CacheConfig, Decoding, EngineConfig
 from inference.engine import Engine
-from tests.goldens import FAMILIES, PLAIN_FAMILIES, STARTER_CASES, golden
+from tests.goldens import FAMILIES, STARTER_CASES, golden
 from tests.inference.driving import assert_idle
 
 LOOP_SEED = 0  # with it, insert_delete leaves each loop by the position that the recording did
@@ -24,9 +24,6 @@ GROUPS = [
     for family in FAMILIES
     for size, cases in cases_by_block_size(family).items()
 ]
-
-# Each group compiles kernels of its own. execution/test_families_gpu.py checks the other families.
-ON_GPU = [group for group in GROUPS if group.values[0] in PLAIN_FAMILIES]
 
 
 def decoding(case):
@@ -128,7 +125,7 @@ def test_every_case_matches_from_host_memory_and_from_storage(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [True, False])
-@pytest.mark.parametrize(("family", "size", "cases"), ON_GPU)
+@pytest.mark.parametrize(("family", "size", "cases"), GROUPS)
 def test_every_case_matches_on_the_tuned_kernels(make_engine, family, size, cases, graphs):
     engine = make_engine(family, **tuned_on_gpu(size), cuda_graphs=graphs)
     check_alone_together_and_warm(engine, cases)

@@ -1,7 +1,5 @@
 """Random inputs for the kernels. On a CPU, Triton interprets them, small and in float32."""
 
-from importlib import import_module
-
 import numpy as np
 import pytest
 import torch
@@ -20,11 +18,12 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
-def hopper(module):
-    """Imports a module of `kernels.hopper`, which needs packages that a CPU's torch lacks."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs an NVIDIA GPU of the Hopper generation")
-    return import_module(f"kernels.hopper.{module}")
+needs_hopper = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        HAS_GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+    ),
+]
 
 
 def randn(*shape, scale=1.0, dtype=DTYPE):

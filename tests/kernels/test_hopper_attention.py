@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from kernels.attention import ReferenceAttention
+from kernels.hopper.attention import attend
 from kernels.linear import FP8
-from tests.kernels.cases import DTYPE, TOLERANCE, error, hopper
+from tests.kernels.cases import DTYPE, TOLERANCE, error, needs_hopper
 from tests.kernels.test_attention import DENOISING, FULL_SIZE, LONG_PROMPT, case, token_case
 
-pytestmark = pytest.mark.gpu
+pytestmark = needs_hopper
 
 LONG_CONTEXTS = [(900, 1), (3, 2), (200, 2)]  # few enough for their keys to be cut into parts
 # The block, the page, the heads, the KV heads, and a head's size.
@@ -22,7 +23,6 @@ LLADA2, SDAR, STARTER = (32, 32, 16, 4, 128), (4, 64, 32, 8, 128), (8, 32, 9, 3,
 @pytest.mark.parametrize("shape", [LLADA2, SDAR, STARTER])
 @pytest.mark.parametrize("runs", [DENOISING, FULL_SIZE, LONG_PROMPT, LONG_CONTEXTS])
 def test_it_agrees_with_plain_attention_in_every_layer_of_a_pass(runs, shape, kv_dtype):
-    attend = hopper("attention").attend
     q, kv, layout, _, expected = case(runs, *shape, padding=3, kv_dtype=kv_dtype)
     listed = {}
     first, *later = (attend(q, kv, layout, listed, False)[: len(expected)] for _ in range(3))
@@ -35,7 +35,7 @@ def test_it_agrees_with_plain_attention_in_every_layer_of_a_pass(runs, shape, kv
 @pytest.mark.parametrize("shape", [(16, 8, 256), (32, 8, 128)])
 def test_a_token_sees_from_its_window_to_the_end_of_its_block(shape, window, kv_dtype):
     q, kv, layout, _, expected = token_case(150, 32, shape, window, kv_dtype)
-    actual = hopper("attention").attend(q, kv, layout, {}, False, window, 1.0)
+    actual = attend(q, kv, layout, {}, False, window, 1.0)
     assert error(actual[: len(expected)], expected) < TOLERANCE
 
 
@@ -46,4 +46,4 @@ def test_a_draft_skips_the_blocks_that_it_stands_in_for():
     layout = replace(layout, trunks=trunks, forks=forks)
     expected = ReferenceAttention(SDAR[1]).plan(layout, host)(q.float(), kv)
     assert error(plain, expected) > 2 * TOLERANCE
-    assert error(hopper("attention").attend(q, kv, layout, {}, False), expected) < TOLERANCE
+    assert error(attend(q, kv, layout, {}, False), expected) < TOLERANCE

@@ -53,6 +53,15 @@ def test_tuned_logits_are_as_close_to_float32_as_plain_bfloat16_ones(name):
 
 
 @pytest.mark.parametrize("name", ["LLaDA2.0-mini", "SDAR-8B-Chat"])
+def test_two_ranks_round_about_as_little_as_one(name):
+    exact, one, two = (
+        first_logits(name, None, layers=2, cuda_graphs=False, **settings)
+        for settings in ({"dtype": "float32"}, {}, {"device": "cuda:0,0", "tensor_parallel": 2})
+    )
+    assert (two - exact).norm(dim=1).median() <= 1.5 * (one - exact).norm(dim=1).median()
+
+
+@pytest.mark.parametrize("name", ["LLaDA2.0-mini", "SDAR-8B-Chat"])
 def test_graphs_on_and_off_give_the_same_tokens(name):
     """Random weights amplify any rounding, so these passes have sizes that need no other sums."""
     answers = []
