@@ -15,6 +15,7 @@ TUNED_PASS_TOKENS, PLAIN_PASS_TOKENS = 8192, 2048
 # Rows of logits held at once. The plain sampler keeps several int64 copies of them.
 TUNED_HEAD_ROWS, PLAIN_HEAD_ROWS = 2048, 128
 ROUTERS = (".gate.weight", ".router.proj.weight")  # never in FP8
+SCALE_BYTES = 4  # for each row of an FP8 matrix
 CPU_POOL_TOKENS = 65536
 CPU_POOL_SHARE = 0.25  # of the free memory, at most
 
@@ -47,10 +48,13 @@ def weight_bytes(spec: ModelSpec, itemsize: int, fp8: bool, keeps_fp8: bool = Fa
             return in_layers and len(shape) > 1 and not name.endswith(ROUTERS)
         return fp8 and name.endswith("_head.weight")
 
-    shapes = tensor_shapes(spec).items()
-    return sum(
-        math.prod(shape) * (1 if is_fp8(name, shape) else itemsize) for name, shape in shapes
-    )
+    def size(name: str, shape: Shape) -> int:
+        *rows, columns = shape
+        return math.prod(rows) * (
+            columns + SCALE_BYTES if is_fp8(name, shape) else columns * itemsize
+        )
+
+    return sum(size(name, shape) for name, shape in tensor_shapes(spec).items())
 
 
 def gpu_budget(total: int, free: int, fraction: float, held: int = 0) -> int:

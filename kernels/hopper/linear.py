@@ -37,13 +37,10 @@ def choose_tiling(
         height, width = tiling.shape.rows, tiling.width
         tiles = ceil_div(rows, height) * ceil_div(tokens, width) * tiling.splits
         rounds = ceil_div(tiles, cores)
-        step = (
-            height * width * (0.4 + 0.6 * tiles / rounds / cores) / 56e3 + (height + width) / 1600
-        )
-        stores = height * width / 21e3
-        return (
-            rounds * (steps / tiling.splits * step + stores) + tiling.splits * tokens * rows / 25e5
-        )
+        multiplying = height * width / 56e3 * (0.4 + 0.6 * tiles / rounds / cores)
+        fetching, storing = (height + width) / 1600, height * width / 21e3
+        summing = tiling.splits * tokens * rows / 25e5
+        return rounds * (steps / tiling.splits * (multiplying + fetching) + storing) + summing
 
     options = (
         Tiling(shape, ceil_div(tokens, 8 * (ceil_div(tokens, shape.widest) + more)) * 8, count)
