@@ -1,4 +1,4 @@
-"""Routing in two kernels: the router's product, then the choice and each expert's queue.
+"""Routing: the router's product, then each token's choice and each expert's queue.
 
 Tokens join an expert's queue by an atomic counter, so nothing is sorted. The order within a queue
 varies from run to run, but no token's result depends on it.
@@ -12,12 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels.experts import Mixture
-from kernels.launch import begin, ceil_div, chained, fetch, power_of_two, stages_that_fit
+from kernels.launch import begin, ceil_div, chained, fetch, power_of_two
 from kernels.layout import Layout
 
-# By tokens, up to: a tile of the router's product in tokens and experts, and the parts of its sum.
-# Few tokens give few tiles, so the sum over the hidden size is shared out too.
-SCORE_TILINGS = (256, 32, 32, 8), (1024, 64, 64, 2), (2**31, 64, 64, 1)
+CUBLAS_TOKENS = 4096  # from here on, its larger tiles save more than chaining does
 TAKEN = tl.constexpr(-(2**31))  # a key below any other
 
 
@@ -38,17 +36,16 @@ def _score(
     x: tl.tensor,
     router: tl.tensor,
     logits: tl.tensor,
-    lengths: tl.tensor,
-    counter: tl.tensor,
+    zeros: tl.tensor,
     tokens: tl.tensor,
     ROUTED: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    COUNTERS: tl.constexpr,
     HIDDEN: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    BLOCK_E: tl.constexpr,
+    BLOCK_C: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     SHARE: tl.constexpr = HIDDEN * BLOCK_N // SPLITS // 128  # of the router, for each thread
@@ -58,9 +55,8 @@ def _score(
         fetch(router + piece * SHARE, SHARE * router.dtype.element_ty.primitive_bitwidth // 8)
     begin(CHAINED)
     if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
-        every = tl.arange(0, BLOCK_E)
-        tl.store(lengths + every, 0, every < EXPERTS)
-        tl.store(counter, 0)
+        every = tl.arange(0, BLOCK_C)
+        tl.store(zeros + every, 0, every < COUNTERS)
     expert = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     split = tl.program_id(2)
@@ -206,36 +202,12 @@ def _choose(
 
 def route(x: Tensor, mixture: Mixture, layout: Layout, invariant: bool = False) -> Queues:
     """Assigns tokens to experts' queues. Padding joins none, so it reads no expert's weights."""
-    (tokens, hidden), routed = x.shape, len(mixture.router)
+    tokens, routed = len(x), len(mixture.router)
     experts, parts = routed + mixture.shared, mixture.top_k + mixture.shared
-    rows, columns, splits = next(tiling for most, *tiling in SCORE_TILINGS if tokens <= most)
-    splits = 4 if invariant else splits
-    logits = x.new_empty(tokens, splits, routed, dtype=torch.float32)
-    queues = Queues(
-        x.new_empty(experts, dtype=torch.int32),
-        x.new_empty(experts, tokens, dtype=torch.int32),
-        x.new_empty(tokens, parts, dtype=torch.float32),
-        x.new_empty(1, dtype=torch.int32),
-    )
-    _score[(ceil_div(routed, columns), ceil_div(tokens, rows), splits)](
-        x,
-        mixture.router,
-        logits,
-        queues.lengths,
-        queues.counter,
-        tokens,
-        ROUTED=routed,
-        EXPERTS=experts,
-        HIDDEN=hidden,
-        SPLITS=splits,
-        BLOCK_M=rows,
-        BLOCK_N=columns,
-        BLOCK_K=min(256 // x.element_size(), power_of_two(hidden, 16)),
-        BLOCK_E=power_of_two(experts),
-        num_warps=4 if rows * columns <= 8192 else 8,
-        num_stages=stages_that_fit(3, (rows + columns) * 256, x.device),
-        **chained(x.device),
-    )
+    logits, zeros = _logits(x, mixture.router, experts + 1, invariant)
+    entries = x.new_empty(experts, tokens, dtype=torch.int32)
+    weights = x.new_empty(tokens, parts, dtype=torch.float32)
+    queues = Queues(zeros[:experts], entries, weights, zeros[experts:])
     _choose[(tokens,)](
         logits,
         mixture.bias,
@@ -246,7 +218,7 @@ def route(x: Tensor, mixture: Mixture, layout: Layout, invariant: bool = False) 
         queues.weights,
         tokens,
         mixture.scale,
-        SPLITS=splits,
+        SPLITS=logits.shape[1],
         GROUPS=mixture.groups,
         WIDTH=routed // mixture.groups,
         TOP_GROUPS=mixture.top_groups,
@@ -264,6 +236,36 @@ def route(x: Tensor, mixture: Mixture, layout: Layout, invariant: bool = False) 
         **chained(x.device),
     )
     return queues
+
+
+def _logits(x: Tensor, router: Tensor, counters: int, invariant: bool) -> tuple[Tensor, Tensor]:
+    """Returns float32 [tokens, parts of the sum, routed], and some counters at 0."""
+    (tokens, hidden), routed = x.shape, len(router)
+    zeros = x.new_empty(counters, dtype=torch.int32)
+    if tokens >= CUBLAS_TOKENS and x.is_cuda and x.dtype == torch.bfloat16 and not invariant:
+        return torch.mm(x, router.T, out_dtype=torch.float32)[:, None], zeros.zero_()
+    # Few tokens give few tiles, so the sum over the hidden size is shared out too.
+    side, splits = (32, 8) if tokens <= 256 else (64, 2 if tokens <= 1024 else 1)
+    splits = 4 if invariant else splits
+    logits = x.new_empty(tokens, splits, routed, dtype=torch.float32)
+    _score[(ceil_div(routed, side), ceil_div(tokens, side), splits)](
+        x,
+        router,
+        logits,
+        zeros,
+        tokens,
+        ROUTED=routed,
+        COUNTERS=counters,
+        HIDDEN=hidden,
+        SPLITS=splits,
+        BLOCK_M=side,
+        BLOCK_N=side,
+        BLOCK_K=min(256 // x.element_size(), power_of_two(hidden, 16)),
+        BLOCK_C=power_of_two(counters),
+        num_stages=3,
+        **chained(x.device),
+    )
+    return logits, zeros
 
 
 def _merits(logits: Tensor, mixture: Mixture) -> Tensor:

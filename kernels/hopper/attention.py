@@ -22,7 +22,8 @@ TILE_ROWS = 128  # of queries: tokens * heads of a group
 WARPS = 8  # that attend, in a block
 PIECE = 32  # keys that are fetched together, from one page
 KEYS = {64: 128, 128: 128, 256: 64}  # in a step, by the size of a head
-LEAST_TILES = 24  # times KV heads; with fewer, Triton's finer cuts of the context are faster
+# In a smaller pass, Triton's kernel ends sooner. The tiles are counted once for each KV head.
+LEAST_TOKENS, LEAST_TILES = 40, 64
 
 
 def suits(kv: Tensor) -> bool:
@@ -101,7 +102,8 @@ class _Planned:
     ) -> Tensor:
         (tokens, heads, _), kv_heads, wide = q.shape, kv.shape[2], self.owner.wide
         tile_tokens = min(self.owner.block_size, TILE_ROWS * kv_heads // heads)
-        if suits(kv) and ceil_div(tokens, tile_tokens) * kv_heads >= LEAST_TILES:
+        tiles = ceil_div(tokens, tile_tokens) * kv_heads
+        if suits(kv) and tokens >= LEAST_TOKENS and tiles >= LEAST_TILES:
             return attend(q, kv, self.layout, self.listed, wide, window, scale)
         return attention_triton.Planned(self.layout, wide, invariant=False)(q, kv, window, scale)
 
