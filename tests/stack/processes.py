@@ -97,7 +97,7 @@ class Stack:
         }
 
     def __enter__(self):
-        self.manage("migrate")
+        self.manage("migrate", "--skip-checks")  # web makes the same checks as it starts
         first_use = json.loads(self.manage("bootstrap").stdout)
         self.password, self.key = first_use["admin_password"], first_use["api_key"]
         port = free_port()

@@ -41,9 +41,10 @@ def test_every_golden_matches_with_drafts(make_engine, free_drafts, family, size
 
 
 def test_the_starter_needs_far_fewer_passes():
+    """On every other question of the benchmark, since each takes a CPU several seconds."""
     with Engine(EngineConfig(model="starter", device="cpu", max_drafts=3)) as engine:
         chat, short = engine.checkpoint.tokenizer.encode_chat, Decoding(max_new_tokens=48)
-        prompts = [chat([{"role": "user", "content": text}]) for text in QUESTIONS]
+        prompts = [chat([{"role": "user", "content": text}]) for text in QUESTIONS[::2]]
         results = [cold(engine, ids, short) for ids in prompts]
         stats = engine.stats()
         run_and_compare(engine, STARTER_CASES[3:5])
