@@ -13,7 +13,8 @@ LOW_32 = 0xFFFFFFFF
 class Sampling(NamedTuple):
     """The sampling settings, with one value for each row."""
 
-    temperature: Tensor  # 0 is greedy, and then the rest is ignored
+    # 0 is greedy, and then the rest is ignored. So is -t, with confidence and entropy as at t.
+    temperature: Tensor
     top_k: Tensor  # 0 keeps every token
     top_p: Tensor
     key: Tensor  # [rows, 2] int32: all that the row's draw depends on
@@ -35,7 +36,9 @@ def pick(logits: Tensor, sampling: Sampling, banned: int) -> Picks:
     scores = logits.to(torch.float32, copy=True)
     scores[:, banned] = -torch.inf
     token = scores.argmax(-1)
-    if len(rows := sampling.temperature.nonzero()[:, 0]):
+    if len(rows := (sampling.temperature < 0).nonzero()[:, 0]):
+        scores[rows] /= -sampling.temperature[rows, None]
+    if len(rows := (sampling.temperature > 0).nonzero()[:, 0]):
         temperature, top_k, top_p, key = (values[rows] for values in sampling)
         scores[rows] = _filter(scores[rows] / temperature[:, None], top_k, top_p)
         token[rows] = (scores[rows] + _gumbel(key, scores.shape[1])).argmax(-1)

@@ -156,7 +156,7 @@ def _pick(
     at = tl.program_id(0)
     row = logits + at.to(tl.int64) * VOCAB
     temperature = tl.load(temperatures + at)
-    sharpness = 1.0 / tl.where(temperature > 0, temperature, 1.0)
+    sharpness = 1.0 / tl.where(temperature != 0, tl.abs(temperature), 1.0)
     token, highest, mass, moment = _survey(row, banned, sharpness, VOCAB, GROUPS)
     weight = 1.0
     if temperature > 0:

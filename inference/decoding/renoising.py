@@ -44,7 +44,7 @@ class Draws(NamedTuple):
 
 @dataclass(frozen=True)
 class RenoisingPlan(SamplingPlan):
-    """In `sampling`, a temperature is 1 to draw and 0 not to, since `schedule` is applied first."""
+    """In `sampling`, a temperature is `schedule`'s, and negative where nothing is drawn."""
 
     schedule: Floats  # [rows]: this pass's temperature
     canvases: list[Canvas]
@@ -91,7 +91,12 @@ class Renoiser(Denoiser):
         )
         positions = starts[:, None] + self._offsets
         keys = draw_keys(settings["seed"][:, None], positions, passes[:, None])
-        by_lane = np.array(drawing, np.float32), settings["top_k"], settings["top_p"]
+        temperatures = np.array(schedule, np.float32)
+        by_lane = (
+            np.where(drawing, temperatures, -temperatures),
+            settings["top_k"],
+            settings["top_p"],
+        )
         by_row: list[Any] = [values.repeat(size) for values in by_lane]
         unused: list[Any] = [np.zeros(0)] * len(BlockRules._fields)  # the host accepts the draws
         return RenoisingPlan(
@@ -100,7 +105,7 @@ class Renoiser(Denoiser):
             sampling=RowSettings._make([*by_row, keys.view(np.int32).reshape(-1, 2)]),
             pick_rows=np.arange(positions.size, dtype=np.int32).reshape(shape),
             rules=BlockRules(*unused),
-            schedule=np.array(schedule, np.float32).repeat(size),
+            schedule=temperatures.repeat(size),
             canvases=[state.states[lane] for lane in lanes.tolist()],
         )
 

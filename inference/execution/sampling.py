@@ -186,16 +186,13 @@ class RenoisingSampler(Sampler):
             part = slice(start, start + self._head_rows)
             logits = decoder.logits(hidden.index_select(0, rows[part]))
             own = Sampling(*(values[part] for values in sampling))
-            greedy = own._replace(temperature=torch.zeros_like(own.temperature))
-            likeliest = self._pick(logits, part, greedy, processor).token
-            temperatures = schedule[part]
-            if plan.sampling.temperature[part].all():  # this saves a read and a write of the logits
-                own = own._replace(temperature=temperatures)
+            if processor or plan.sampling.temperature[part].max() > 0:
+                greedy = own._replace(temperature=-schedule[part])
+                likeliest = self._pick(logits, part, greedy, processor).token
+                drawn = kernels.pick(logits, own, banned)
             else:
-                logits /= temperatures[:, None]
-                temperatures = torch.ones_like(temperatures)
-            drawn = kernels.pick(logits, own, banned)
-            hint = decoder.hints(logits, temperatures)
+                likeliest = (drawn := kernels.pick(logits, own, banned)).token
+            hint = decoder.hints(logits, schedule[part])
             parts.append((likeliest, drawn.token, drawn.entropy, hint))
             del logits
         *found, hints = map(torch.cat, zip(*parts, strict=True))

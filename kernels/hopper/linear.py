@@ -18,8 +18,9 @@ from kernels.linear import Rows, Weight, exact, is_fp8
 
 NARROW, *WIDE = DENSE_SHAPES
 SPLITS, INVARIANT_SPLITS = (1, 2, 4), 2
-# With only a round or two of long tiles and no activation to fuse, cuBLAS is a little faster.
-CUBLAS_TOKENS, CUBLAS_DEPTH = range(129, 1025), 4096
+# With only a round or two of long tiles and no activation to fuse, cuBLAS is a little faster. Where
+# the sum may be split, that begins later.
+CUBLAS_DEPTH, CUBLAS_TOKENS, CUBLAS_TOKENS_IF_SPLIT = 4096, range(129, 1025), range(257, 1025)
 
 
 @lru_cache(maxsize=4096)
@@ -58,12 +59,12 @@ class Products:
     invariant: bool
 
     def linear(self, x: Rows, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if bias is not None or not suits(weight) or self._cublas_wins(x, weight):
+        if not self._takes(x, weight, bias, CUBLAS_TOKENS):
             return self._others.linear(x, weight, bias)
         return self._product(x, weight, Activation.NONE, (1,))[:, 0]
 
     def partial_linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if bias is not None or not suits(weight) or self._cublas_wins(x, weight):
+        if not self._takes(x, weight, bias, CUBLAS_TOKENS_IF_SPLIT):
             return self._others.partial_linear(x, weight, bias)
         splits = (INVARIANT_SPLITS,) if self.invariant else SPLITS
         return self._product(x, weight, Activation.NONE, splits)
@@ -73,10 +74,9 @@ class Products:
             return self._others.gated_linear(x, gate_up, gelu)
         return self._product(x, gate_up, Activation.GELU if gelu else Activation.SILU, (1,))[:, 0]
 
-    def _cublas_wins(self, x: Rows, weight: Weight) -> bool:
-        return not (self.invariant or is_fp8(weight)) and (
-            len(exact(x)) in CUBLAS_TOKENS and weight.shape[1] >= CUBLAS_DEPTH
-        )
+    def _takes(self, x: Rows, weight: Weight, bias: Tensor | None, slower_at: range) -> bool:
+        slower = len(exact(x)) in slower_at and weight.shape[1] >= CUBLAS_DEPTH
+        return bias is None and suits(weight) and (not slower or self.invariant or is_fp8(weight))
 
     @property
     def _others(self) -> ModuleType:
