@@ -192,7 +192,7 @@ def choose_tiling(blocks: int, block_rows: int, kv_heads: int, wide: bool, cores
     """Chooses tile sizes: wide for prompts, or the narrowest that Hopper's matrix units take."""
     # A request or two are mostly latency: one wave of programs, each with few but long steps.
     if not wide and (few := blocks * ceil_div(block_rows, 32) * kv_heads) <= cores // 4:
-        return Tiling(32, 128, min(MOST_SPLITS, power_of_two(cores // few + 1) // 2), 4, 2)
+        return Tiling(32, 128, 8 if few <= cores // 8 else 4, 4, 2)
     if wide:
         programs = ceil_div(blocks * block_rows, WIDE_TILE) * kv_heads
     else:

@@ -20,7 +20,7 @@ from inference.scheduling.lanes import Lanes
 DEFAULT_DRAFTS = 3
 # Measured on an H100: the host's work on guesses lasts as long as a read of so many bytes of
 # weights. Even the smallest model's pass is long enough for it to cost no more than this share.
-GUESSING_BYTES, MOST_GUESSING_COST = 5e8, 0.2
+GUESSING_BYTES, MOST_GUESSING_COST = 5e8, 0.35
 
 
 def choose_denoiser(

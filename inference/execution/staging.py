@@ -40,22 +40,23 @@ class Staging:
 
         The next call overwrites them, after the work that has been queued by then.
         """
-        if self._read is None:
-            return [torch.from_numpy(array.astype(_type(array))) for array in arrays]
-        self._read.synchronize()
+        if self._read is not None:
+            self._read.synchronize()
         key = tuple([(array.shape, array.dtype) for array in arrays])
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = self._plan(arrays)
         for target, array in zip(plan.on_host, arrays, strict=True):
             target[...] = array
         self._copy(*plan.copied)
-        self._read.record()
+        if self._read is not None:
+            self._read.record()
         return plan.on_device
 
     def _plan(self, arrays: Sequence[NDArray[Any]]) -> _Plan:
         total = sum(aligned(array.size) for array in arrays)
         if total >= len(self._host):
-            self._host = torch.empty(2 * total + 1, dtype=torch.int32, pin_memory=True)
+            pinned = self._read is not None
+            self._host = torch.empty(2 * total + 1, dtype=torch.int32, pin_memory=pinned)
             self._packed = torch.empty_like(self._host, device=self._device)
             self._plans.clear()
         if len(self._plans) == MOST_PLANS:

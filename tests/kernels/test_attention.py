@@ -6,7 +6,7 @@ import torch
 
 from kernels.attention import ReferenceAttention, ReferenceTokenAttention
 from kernels.attention_flashinfer import FlashInferAttention
-from kernels.attention_triton import READING, Tiling, TritonAttention, attend
+from kernels.attention_triton import READING, Tiling, TritonAttention, attend, choose_tiling
 from kernels.linear import FP8
 from tests.kernels.cases import DTYPE, TOLERANCE, error, make_kv, make_layout, on_gpu, randn
 
@@ -53,6 +53,11 @@ def test_a_position_sees_its_own_block_and_all_before_it():
 def test_every_tiling_agrees_with_plain_attention(runs, shape, tiling):
     q, kv, layout, _, expected = case(runs, *shape, padding=2)
     assert error(attend(q, kv, layout, tiling)[: len(expected)], expected) < TOLERANCE
+
+
+def test_a_lone_block_of_four_sums_as_it_does_when_padded_to_the_smallest_graph():
+    alone, padded = (choose_tiling(blocks, 16, 8, wide=False, cores=132) for blocks in (1, 2))
+    assert alone == padded
 
 
 @pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from inference.bench import synthetic
 from inference.bench.workloads import random_prompts
 from inference.config import CacheConfig, Decoding
 from inference.execution import startup
@@ -57,10 +58,12 @@ def test_tuned_logits_are_about_as_close_to_float32_as_plain_bfloat16_ones(
 ):
     # Every pass is padded to one graph, so that few kernels are compiled.
     monkeypatch.setattr(startup, "graph_sizes", lambda unit, most: [1024 // unit])
+    # With the benchmark's sharp attention, rounding alone changes DiffusionGemma's logits wholly.
+    monkeypatch.setattr(synthetic, "QK_NORM_GAIN", 1.0)
     exact = first_logits(name, layers, dtype="float32")
     plain, tuned = (
         torch.median((first_logits(name, layers, **own) - exact).norm(dim=1) / exact.norm(dim=1))
         for own in ({"kernels": "reference"}, {})
     )
     print(f"{name}: plain bfloat16 {plain:.4f}, tuned {tuned:.4f}")
-    assert tuned <= 1.5 * plain
+    assert tuned <= 1.5 * plain < 0.3
