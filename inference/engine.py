@@ -217,7 +217,7 @@ class Engine:
             return None
         known = len(request.tokens)
         start = int(self._lanes.current[request.lane]) * self._spec.unit
-        block = self._lanes.draft(request.lane).block[max(known - start, 0) :]
+        block = self._lanes.partial_block(request.lane).tokens[max(known - start, 0) :]
         return [None if token == BLANK else token for token in block[: request.end - known]]
 
     def stats(self) -> EngineStats:

@@ -143,9 +143,8 @@ class Speculator(Denoiser):
         state, judged = self._lanes, []
         for lane, row in targets.items():
             if plan.guessing and BLANK in after[row] and self._stops(lane).isdisjoint(after[row]):
-                state.blocks[lane, plan.targets.current.item(row)] = blocks[
-                    row
-                ]  # it can only go on
+                # With a blank and no stop id, it can only go on.
+                state.blocks[lane, plan.targets.current.item(row)] = blocks[row]
             else:
                 judged.append(row)
         if judged:
@@ -246,9 +245,8 @@ class Speculator(Denoiser):
         plain = zip(*(column.tolist() for column in (*moments, aim.first_rows)), strict=True)
         for lane, current, opening, passes, post_passes, first_row in plain:
             last_block = (first_row + shifted) // size - opening
-            first_row += (
-                self._places[last_block] - last_block
-            ) * size  # past earlier lanes' drafts
+            earlier_drafts = self._places[last_block] - last_block
+            first_row += earlier_drafts * size
             rows.append((lane, current, opening, passes, post_passes, first_row))
         for draft, first_block in zip(drafts, self._first_blocks, strict=True):
             current = self._lanes.current.item(draft.lane) + draft.advances
@@ -258,9 +256,7 @@ class Speculator(Denoiser):
         lanes, current, opens, passes, post_passes, first_rows = np.array(rows, np.int32).T
         opening = opens.astype(np.bool_)
         states = np.array([self._empty if d.advances else d.state for d in drafts], np.int32)
-        before, settings = (
-            np.concatenate([aim.before, states]),
-            self._settings_in_pass(lanes, opening),
-        )
+        before = np.concatenate([aim.before, states])
+        settings = self._settings_in_pass(lanes, opening)
         moments = Moments(lanes, current, opening, passes, post_passes)
         return moments, Aim(current * size, before, first_rows, settings)

@@ -10,7 +10,7 @@ from inference.execution.attention import PROMPT_TOKENS
 from inference.execution.runner import Runner
 from inference.models.network import Network
 from inference.models.spec import ModelSpec
-from inference.scheduling.request import Draft, Request
+from inference.scheduling.request import PartialBlock, Request
 from inference.text.detokenizer import TextStream
 from kernels.host import BLANK
 
@@ -65,7 +65,7 @@ def _run(spec: ModelSpec, runner: Runner, requests: int, prompt_blocks: int) -> 
             cache_salt=None,
         )
         if spec.seeded:  # as if the block had been opened
-            request.draft = Draft([0] + [BLANK] * (size - 1), 0, 0, None)
+            request.partial_block = PartialBlock([0] + [BLANK] * (size - 1), 0, 0, None)
         used.append(lane := lanes.assign(request, 0))
         lanes.paged[lane] = lanes.last[lane]
         runner.denoiser.configure(lane, decoding)

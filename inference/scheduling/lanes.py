@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inference.models.spec import ModelSpec
-from inference.scheduling.request import Draft, Request
+from inference.scheduling.request import PartialBlock, Request
 from kernels.host import BLANK, HostLayout, Ints
 
 Flags = NDArray[np.bool_]
@@ -128,10 +128,10 @@ class Lanes:
     def _restore(self, lane: int, request: Request) -> None:
         """Goes on with the current block from where a preemption left it, if one did."""
         self.passes[lane] = self.post_passes[lane] = 0
-        if draft := request.draft:
-            self._current_block(lane)[:] = draft.block
-            self.passes[lane], self.post_passes[lane] = draft.passes, draft.post_passes
-        self.states[lane] = draft and draft.state
+        if partial := request.partial_block:
+            self._current_block(lane)[:] = partial.tokens
+            self.passes[lane], self.post_passes[lane] = partial.passes, partial.post_passes
+        self.states[lane] = partial and partial.state
 
     def _current_block(self, lane: int) -> Ints:
         current = self.current[lane]
@@ -145,9 +145,9 @@ class Lanes:
         """Returns the new output of a request, one of whose blocks is done."""
         return block[len(request.tokens) % len(block) :]
 
-    def draft(self, lane: int) -> Draft:
-        block = self._current_block(lane).tolist()
-        return Draft(block, int(self.passes[lane]), int(self.post_passes[lane]), self.states[lane])
+    def partial_block(self, lane: int) -> PartialBlock:
+        passes = int(self.passes[lane]), int(self.post_passes[lane])
+        return PartialBlock(self._current_block(lane).tolist(), *passes, self.states[lane])
 
     def set_pages(self, lane: int, slots: list[int]) -> None:
         known = self.paged[lane] // self.page_blocks

@@ -19,10 +19,10 @@ STAGES = {
 
 
 @dataclass(frozen=True)
-class Draft:
+class PartialBlock:
     """A partly denoised block, kept over a preemption so that no pass is repeated."""
 
-    block: Sequence[int]
+    tokens: Sequence[int]  # with blanks
     passes: int
     post_passes: int
     state: object  # the denoiser's own
@@ -64,7 +64,7 @@ class Request:
 
         self.handle: CacheHandle | None = None
         self.lane: int | None = None
-        self.draft: Draft | None = None
+        self.partial_block: PartialBlock | None = None
 
         self.denoise_steps_ms: list[float] = []
         self.saved_passes = 0

@@ -81,7 +81,7 @@ class Scheduler:
         for request in [r for r in self._stopped if r.lane not in in_flight]:
             assert request.lane is not None
             if request.result is None:
-                request.draft = self._lanes.draft(request.lane)
+                request.partial_block = self._lanes.partial_block(request.lane)
                 request.preemptions += 1
                 self.preemptions += 1
                 request.enter(Phase.WAITING)

@@ -39,7 +39,7 @@ def test_a_sampled_answer_depends_on_its_seed_and_not_on_its_batch(engine):
 def test_an_edit_in_the_prompt_is_left_alone(engine):
     request = engine.submit([5, DELETE, SPLIT, 6], Decoding(max_new_tokens=4, ignore_eos=True))
     engine.step(), engine.step()
-    assert engine._lanes.draft(request.lane).block[:4] == [5, DELETE, SPLIT, 6]
+    assert engine._lanes.partial_block(request.lane).tokens[:4] == [5, DELETE, SPLIT, 6]
     engine.generate([prompt(3)], Decoding(max_new_tokens=40, ignore_eos=True))
     assert len(request.result.output_ids) == 4
 
