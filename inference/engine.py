@@ -15,10 +15,9 @@ from inference.config import Decoding, EngineConfig
 from inference.decoding.constraint import ConstraintError
 from inference.decoding.constraints import Constraints
 from inference.decoding.grammar import check_constraint
-from inference.decoding.plans import ExtrasPlan
-from inference.decoding.speculation import SpeculativePlan
 from inference.errors import InvalidInput
 from inference.execution.accounting import Accounts
+from inference.execution.delivery import Delivery
 from inference.execution.loader import Model, load_model
 from inference.execution.memory import MemoryProbe
 from inference.execution.runner import Pass
@@ -26,13 +25,13 @@ from inference.execution.startup import PoolLimit, Setup, storage_namespace
 from inference.models.location import Progress
 from inference.results import EngineStats, FinishReason, Memory, Phase, PinState, Result, Update
 from inference.scheduling.deadlines import Deadlines
-from inference.scheduling.lanes import Candidates, Flags
+from inference.scheduling.lanes import Candidates
 from inference.scheduling.pins import Pins
 from inference.scheduling.request import Request
 from inference.scheduling.scheduler import Scheduler
 from inference.scheduling.validation import Limits, prepare, token_ids
 from inference.text.detokenizer import TextStream
-from kernels.host import BLANK, Ints
+from kernels.host import BLANK
 
 Prompt = str | Sequence[int]
 COPY_WAIT = 0.002  # seconds that a step with no pass to run waits for the cache or a grammar
@@ -95,7 +94,9 @@ class Engine:
             self._pins.make_room,
         )
         self._accounts = Accounts(self.cache, self._scheduler.by_lane, spec)
-        self._counts = self._accounts.counts
+        self._delivery = Delivery(
+            self._lanes, self._scheduler.by_lane, self._runner.extras, self._accounts, self._finish
+        )
         self._constraints = Constraints(self.checkpoint, self.max_running_requests)
         self._runner.extras.masks = self._constraints.masks
         weights, token_bytes = model.decoder.nbytes, setup.token_bytes
@@ -107,7 +108,6 @@ class Engine:
         self._arrivals = itertools.count()
         self._deadlines = Deadlines()
         self._in_flight: Pass | None = None
-        self._updates: list[Update] = []
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -118,9 +118,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(
-            self._requests or self._updates or self._scheduler.by_lane or self._pins.unsettled
-        )
+        unfinished = self._requests or self._scheduler.by_lane or self._pins.unsettled
+        return bool(unfinished or self._delivery.updates)
 
     def submit(
         self,
@@ -188,7 +187,8 @@ class Engine:
         finally:
             for request in requests:
                 self.cancel(request.id)  # any are left only after an interruption
-            self._updates = others + [u for u in self._updates if u.request_id not in ours]
+            others += self._delivery.take_updates()
+            self._delivery.updates = [update for update in others if update.request_id not in ours]
         return [request.result for request in requests if request.result]
 
     def step(self) -> list[Update]:
@@ -207,8 +207,7 @@ class Engine:
         if not advanced and self._requests:
             self.cache.poll(COPY_WAIT)
             self._constraints.wait(COPY_WAIT)
-        updates, self._updates = self._updates, []
-        return updates
+        return self._delivery.take_updates()
 
     def draft(self, request_id: str) -> list[int | None] | None:
         """Returns the output so far in a request's current block, with None for each mask."""
@@ -228,7 +227,7 @@ class Engine:
             pass_seconds=self._accounts.pass_seconds,
             preemptions=self._scheduler.preemptions,
             cache=self.cache.stats(),
-            **{name: self._counts[name] for name in COUNTERS},
+            **{name: self._accounts.counts[name] for name in COUNTERS},
         )
 
     def pin(self, name: str, prefix: Prompt, *, cache_salt: str | None = None) -> None:
@@ -300,7 +299,7 @@ class Engine:
             self._runner.layers.synchronize()
             self._scheduler.release_stopped(in_flight=())
         finally:
-            self._in_flight, self._updates = None, []
+            self._in_flight, self._delivery.updates = None, []
             self._constraints.close()
             self.cache.close()
             if self._group:
@@ -319,20 +318,13 @@ class Engine:
                 blocks = ended.wait()
             if self._group:
                 self._group.check()  # a pass that lost a rank may have ended, but with garbage
-            if ended and ended.extras:
-                done = self._runner.extras.apply(ended.extras, blocks)
-            elif ended and ended.plan:
-                done = self._runner.denoiser.apply(ended.plan, blocks)
+            if ended:
+                done = self._runner.apply(ended, blocks)
             if pass_input := candidates and self._lanes.next_input(candidates):
                 self._in_flight = self._runner.launch(pass_input)
         if ended:
             self._accounts.record(ended, blocks)
-            if ended.extras:
-                self._deliver_extras(ended.extras, blocks, done)
-            elif isinstance(ended.plan, SpeculativePlan):
-                self._deliver_drafts(ended.plan, blocks, done)
-            elif ended.plan:
-                self._deliver(ended.plan.targets.lanes, blocks, done)
+            self._delivery.deliver(ended, blocks, done)
         self._scheduler.release_stopped(
             in_flight=self._in_flight.spans.lanes if self._in_flight else ()
         )
@@ -380,7 +372,7 @@ class Engine:
             return
         self._scheduler.add(request)
         if resumed:
-            self._report(request, *request.begin(resumed, []))
+            self._delivery.report(request, *request.begin(resumed, []))
 
     def _encode(self, prompt: list[int], cache_salt: str | None) -> Request:
         """Queues a pin's request, which no present one outranks and so none can starve."""
@@ -395,7 +387,7 @@ class Engine:
             if isinstance(forced, ConstraintError):
                 self._finish(request, FinishReason.ERROR, error=str(forced))
             else:
-                self._report(request, *request.begin(resumed, forced))
+                self._delivery.report(request, *request.begin(resumed, forced))
 
     def _on_admit(self, request: Request) -> None:
         self._runner.extras.configure(request, self._constraints.of(request))
@@ -405,48 +397,6 @@ class Engine:
     def _read_memory(self) -> Memory:
         self._memory = self._memory or self._probe.read()
         return self._memory
-
-    def _deliver(self, lanes: Ints, blocks: Ints, done: Flags) -> None:
-        """Hands each finished block to its request."""
-        for lane, block in zip(lanes[done].tolist(), blocks[done].tolist(), strict=True):
-            self._accept(self._scheduler.by_lane[lane], block)
-
-    def _deliver_extras(self, plan: ExtrasPlan, blocks: Ints, done: Flags) -> None:
-        """Does as `_deliver`, with log-probabilities first and wholly forced blocks after."""
-        for request in self._runner.extras.record(plan, blocks):
-            self._report(request, "", request.ending)
-        self._deliver(plan.sampling.targets.lanes, blocks, done)
-        for request, block in plan.forced_blocks():
-            self._accept(request, block)
-        for request, error in plan.failures:
-            if request.result is None:
-                self._finish(request, FinishReason.ERROR, error=error)
-
-    def _deliver_drafts(self, plan: SpeculativePlan, blocks: Ints, done: Flags) -> None:
-        """Does as `_deliver`, and counts each saved pass unless its request had ended by then."""
-        lanes, plain = plan.targets.lanes, slice(len(blocks) - len(plan.drafts))
-        self._deliver(lanes[plain], blocks[plain], done[plain])
-        for row in plan.reached:
-            request = self._scheduler.by_lane[lanes[row]]
-            if request.result is None and not plan.opening[row]:
-                self._accounts.record_saved(request)
-            if done[row]:
-                self._accept(request, blocks[row].tolist())
-
-    def _accept(self, request: Request, block: list[int]) -> None:
-        if request.result is None:
-            self._counts["blocks"] += 1
-            if request.phase is Phase.ENCODING:  # it has output without a denoising pass
-                request.enter(Phase.DENOISING)
-            self._report(request, *request.accept(self._lanes.output(request, block)))
-
-    def _report(self, request: Request, text: str, end: FinishReason | None) -> None:
-        if end is not None and request.scoring:
-            request.ending, end = end, None
-        if end is not None:
-            self._finish(request, end, text)
-        elif text:
-            self._updates.append(request.update(text))
 
     def _finish(
         self, request: Request, reason: FinishReason, text: str = "", error: str | None = None
@@ -462,4 +412,4 @@ class Engine:
         del self._requests[request.id]
         self._deadlines.discard(request.id)
         if not self._pins.on_finish(request):
-            self._updates.append(request.update(text))
+            self._delivery.updates.append(request.update(text))

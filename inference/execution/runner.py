@@ -15,7 +15,7 @@ from inference.decoding.plans import ExtrasPlan
 from inference.execution.layers import Layers
 from inference.execution.sampling import Sampler
 from inference.models.network import Network
-from inference.scheduling.lanes import Lanes, PassInput, Spans
+from inference.scheduling.lanes import Flags, Lanes, PassInput, Spans
 from kernels.host import Ints
 
 
@@ -80,6 +80,12 @@ class Runner:
             return self.denoiser.finish(plan, blocks.copy()) if plan else blocks
 
         return Pass(spans, plan, extras, wait, lambda: started.elapsed_time(ended))
+
+    def apply(self, ended: Pass, blocks: Ints) -> Flags:
+        """Stores the blocks that a pass returned, and says which have output."""
+        if ended.extras:
+            return self.extras.apply(ended.extras, blocks)
+        return self.denoiser.apply(ended.plan, blocks) if ended.plan else np.zeros(0, np.bool_)
 
     def forward(self, pass_input: PassInput) -> Tensor:
         """Runs the layers. Returns each token's last hidden state, perhaps followed by padding."""

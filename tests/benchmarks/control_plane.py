@@ -38,7 +38,7 @@ def submit(engine, prompt, decoding, *, request_id, priority, timeout, cache_sal
     size = -(-len(result.text) // 8)
     for n in range(8):
         piece = result.text[n * size : (n + 1) * size]
-        engine._updates.append(Update(request_id, piece, result if n == 7 else None))
+        engine._delivery.updates.append(Update(request_id, piece, result if n == 7 else None))
     return engine._make_request(prompt, decoding, request_id, priority, cache_salt)
 Engine.submit = submit
 """

@@ -42,7 +42,7 @@ def submit(engine, *args, submit=Engine.submit, **options):
 def step(engine, step=Engine.step):
     if not counts[0]:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # this thread alone
-    counts[:] = engine._counts["passes"], engine._counts["filled_tokens"]
+    counts[:] = [engine._accounts.counts[name] for name in ("passes", "filled_tokens")]
     return step(engine)
 Engine.submit, Engine.step = submit, step
 """
