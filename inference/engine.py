@@ -38,6 +38,9 @@ COPY_WAIT = 0.002  # seconds that a step with no pass to run waits for the cache
 ONE_TOKEN = Decoding(max_new_tokens=1, steps=1)
 COUNTERS = ("passes", "denoise_passes", "saved_passes", "filled_tokens", "blocks", "encoded_tokens")
 
+# Buffers outlive a call, and one that was made in inference mode could not be written outside it.
+_with_ordinary_tensors = torch.inference_mode(False)
+
 
 class Engine:
     def __init__(
@@ -58,6 +61,7 @@ class Engine:
                 self._group.close()
             raise
 
+    @_with_ordinary_tensors
     def _start(
         self,
         config: EngineConfig,
@@ -262,6 +266,7 @@ class Engine:
             storage_policy=storage_policy,
         )
 
+    @_with_ordinary_tensors
     def resize_pool(self, tokens: int) -> bool:
         """Resizes the KV pool, as far as memory allows, without losing a request.
 
@@ -309,6 +314,7 @@ class Engine:
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
 
+    @_with_ordinary_tensors
     def _advance(self, candidates: Candidates | None) -> bool:
         """Ends the pass in flight, and launches one from `candidates`. False if it did neither."""
         with self._runner.layers.on_stream():
