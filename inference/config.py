@@ -28,6 +28,7 @@ ALGORITHMS = (
 )
 DTYPES = ("auto", "float32", "bfloat16")
 QUANTIZATIONS = ("auto", "fp8")
+KERNELS = ("auto", "reference", "tuned", "triton")
 ATTENTIONS = ("auto", "flashinfer", "triton")
 MAX_BLOCK_SIZE = 256
 MAX_STOP_LENGTH = 1024
@@ -247,8 +248,9 @@ class EngineConfig:
     )
     kernels: str = setting(
         "auto",
-        "auto is tuned on a GPU in bfloat16, else reference.",
-        choices=("auto", "reference", "tuned"),
+        "auto is tuned on a GPU in bfloat16, else reference. "
+        "triton is tuned, without the CUDA kernels of an H100 or H200.",
+        choices=KERNELS,
         section="Kernels",
     )
     attention: str = setting(

@@ -27,7 +27,7 @@ POLICY_FIELDS = ("page_size", "device_tokens", "events_endpoint")
 
 def check_model(model: ModelConfig) -> None:
     """Raises InvalidInput if no worker could load the model, or run its jobs."""
-    tuned = model.kernels == "tuned" or (model.kernels == "auto" and model.dtype != "float32")
+    tuned = model.dtype != "float32" if model.kernels == "auto" else model.kernels != "reference"
     if model.attention != "auto" and not tuned:
         raise InvalidInput("attention", f"{model.attention} needs the tuned kernels, in bfloat16")
     if model.revision and model.source != STARTER and not HUB_ID.fullmatch(model.source):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from inference.checks import check_int
-from inference.config import ATTENTIONS, QUANTIZATIONS, EngineConfig
+from inference.config import ATTENTIONS, KERNELS, QUANTIZATIONS, EngineConfig
 from inference.errors import InvalidInput
 
 WORKLOADS = {
@@ -31,6 +31,10 @@ WORKLOADS = {
     "drafts": "what three drafts add to one request's pass",
 }
 MODEL_FREE = {"scheduling", "bookkeeping", "accuracy", "schemas", "speculation"}
+ENGINE_FLAGS = (
+    *("device", "weight_dtype", "kv_dtype"),
+    *("kernels", "attention", "deterministic", "max_drafts"),
+)
 GPU_MODELS = ["LLaDA2.0-mini", "SDAR-8B-Chat"]
 SHAPE_NAMES = sorted(path.stem for path in Path(__file__).parent.glob("shapes/*.json"))
 Rows = list[dict[str, Any]]
@@ -61,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto")
     add("--weight-dtype", choices=QUANTIZATIONS, default="auto")
     add("--kv-dtype", choices=QUANTIZATIONS, default="auto")
+    add("--kernels", choices=KERNELS, default="auto")
     add("--attention", choices=ATTENTIONS, default="auto")
     add("--deterministic", action="store_true")
     add(
@@ -110,8 +115,8 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, str, Rows]]:
     from inference.bench.speculation import measure_saving
     from inference.execution.loader import choose_device
 
-    shared = ("device", "weight_dtype", "kv_dtype", "attention", "deterministic", "max_drafts")
-    base = EngineConfig(model="tiny", **{name: getattr(args, name) for name in shared})
+    settings = {name: getattr(args, name) for name in ENGINE_FLAGS}
+    base = EngineConfig(model="tiny", **settings)
     device = choose_device(base.device)
     on_gpu = device.type == "cuda"
     if "profile" in args.workloads and not on_gpu:
@@ -134,7 +139,7 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, str, Rows]]:
         "tflops": ceilings.flops / 1e12,
     }
     yield "machine", "ceilings", [machine]
-    yield "machine", "settings_details", [asdict(sizes) | {n: getattr(base, n) for n in shared}]
+    yield "machine", "settings_details", [asdict(sizes) | settings]
 
     if set(args.workloads) - MODEL_FREE:
         for name in args.model or (GPU_MODELS if on_gpu else ["tiny"]):

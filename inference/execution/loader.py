@@ -90,7 +90,7 @@ def build_part(
     dtype = native if config.dtype == "auto" else getattr(torch, config.dtype)
     invariant = config.deterministic
     suits = on_gpu and (dtype == native or invariant)
-    tuned = config.kernels == "tuned" or (config.kernels == "auto" and suits)
+    tuned = suits if config.kernels == "auto" else config.kernels != "reference"
     if invariant and on_gpu and not tuned:
         raise InvalidInput("kernels", "on a GPU, only the tuned kernels can be deterministic")
     fp8 = config.weight_dtype == "fp8"
@@ -115,12 +115,11 @@ def build_part(
         rank=rank,
         ranks=config.tensor_parallel,
     )
-    hopper = fast_fp8 and torch.cuda.get_device_capability(device) == (9, 0)
-    kernels = (hopper_kernels if hopper else tuned_kernels if tuned else reference_kernels)(
-        invariant
-    )
+    on_hopper = fast_fp8 and torch.cuda.get_device_capability(device) == (9, 0)
+    hopper = on_hopper and config.kernels != "triton"
+    make_kernels = hopper_kernels if hopper else tuned_kernels if tuned else reference_kernels
     network = NETWORKS[FAMILIES[checkpoint.spec.family].architecture.network]
-    decoder = network(spec, reader, kernels, fp8)
+    decoder = network(spec, reader, make_kernels(invariant), fp8)
     if on_gpu:
         torch.cuda.current_stream(device).synchronize()  # passes run on another stream
     return Model(checkpoint, decoder, tuned, reader.kept_fp8, invariant, hopper)

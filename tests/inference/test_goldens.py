@@ -132,21 +132,21 @@ def test_every_case_matches_on_the_tuned_kernels(make_engine, family, size, case
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "name", "options"),
     [
-        ("sdar_moe", {"algorithm": "static"}),
-        ("nemotron", {"algorithm": "static"}),
-        ("diffusion_gemma", {"draw": "argmax"}),
+        ("sdar_moe", "tuned", {"algorithm": "static"}),
+        ("nemotron", "triton", {"algorithm": "static"}),
+        ("diffusion_gemma", "tuned", {"draw": "argmax"}),
     ],
 )
-def test_the_tuned_kernels_fill_a_block_as_the_plain_ones_do(make_engine, family, options):
+def test_the_tuned_kernels_fill_a_block_as_the_plain_ones_do(make_engine, family, name, options):
     """One pass is all that Triton's interpreter has time for."""
     settings = {"device": "auto", "max_running_requests": 1, "max_pass_tokens": 16}
     [tuned], [plain] = (
         make_engine(family, kernels=kernels, block_size=4, **settings).generate(
             [[5, 6, 7, 8]], Decoding(max_new_tokens=4, steps=1, seed=0, **options)
         )
-        for kernels in ("tuned", "reference")
+        for kernels in (name, "reference")
     )
     assert len(plain.output_ids) == 4
     assert tuned.output_ids == plain.output_ids

@@ -45,6 +45,11 @@ def test_a_setting_that_would_fail_the_load_changes_nothing(
     assert api.ok("GET", path) == before
 
 
+def test_a_model_can_be_kept_to_the_triton_kernels(api, add_model):
+    path, change = f"/api/models/{add_model(**IDLE)}", {"kernels": "triton", "attention": "triton"}
+    assert api.ok("PATCH", path, change).items() >= change.items()
+
+
 def test_two_models_on_one_worker_cannot_publish_events_at_one_address(api, add_model):
     first = add_model(cache={"events_endpoint": "5599"}, **IDLE)
     second = add_model(**IDLE)

@@ -48,6 +48,7 @@ def test_tuned_logits_are_as_close_to_float32_as_plain_bfloat16_ones(name):
 
     plain = distance(kernels="reference")
     tuned = {attention: distance(attention=attention) for attention in ATTENTIONS}
+    tuned["other cards"] = distance(kernels="triton")
     print(f"{name}: plain bfloat16 {plain:.4f}, tuned {tuned}")
     assert max(tuned.values()) <= plain
 
