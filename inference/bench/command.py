@@ -161,7 +161,7 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, str, Rows]]:
     if "schemas" in args.workloads:
         yield "starter", "schemas", measure_schemas(base.device)
     if "speculation" in args.workloads:
-        yield "starter", "speculation", measure_saving(base.device)
+        yield "starter", "speculation", measure_saving(base)
 
 
 def format_table(rows: Rows) -> str:

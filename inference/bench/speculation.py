@@ -3,11 +3,11 @@
 import statistics
 import time
 from dataclasses import replace
-from unittest.mock import patch
 
 from inference.bench.workloads import GREEDY, Figures, for_model, random_prompts
 from inference.config import CacheConfig, Decoding, EngineConfig
 from inference.decoding.drafts import Budget
+from inference.decoding.speculation import Speculator
 from inference.engine import Engine
 from inference.execution.loader import Model, load_model
 
@@ -28,23 +28,22 @@ QUESTIONS = (
 )
 
 
-def measure_saving(device: str) -> list[Figures]:
-    """Has the starter answer questions one at a time, without drafts and with them.
+def set_budget(engine: Engine, budget: Budget) -> None:
+    if isinstance(denoiser := engine._runner.denoiser, Speculator):
+        denoiser.budget = budget
 
-    The budget may not stop them, as it would where they lose.
-    """
+
+def measure_saving(base: EngineConfig) -> list[Figures]:
+    """Has the starter answer questions one at a time, without drafts and with them."""
     cache = CacheConfig(device_tokens=4096)
-    config = EngineConfig(model="starter", device=device, max_running_requests=4, cache=cache)
+    config = replace(base, model="starter", max_running_requests=4, cache=cache)
     model, decoding = load_model(config), Decoding(max_new_tokens=48)
     tokenizer = model.checkpoint.tokenizer
     assert tokenizer is not None
     prompts = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in QUESTIONS]
     rows = []
     for max_drafts in (0, DRAFTS):
-        with (
-            patch.multiple(Budget, allows=lambda _: True),
-            Engine(replace(config, max_drafts=max_drafts), model=model) as engine,
-        ):
+        with Engine(replace(config, max_drafts=max_drafts), model=model) as engine:
             engine.generate(prompts[:1], decoding, cache_salt="warm-up")
             started = time.perf_counter()
             results = [engine.generate([prompt], decoding)[0] for prompt in prompts]
@@ -66,15 +65,13 @@ def measure_saving(device: str) -> list[Figures]:
 def measure_cost(config: EngineConfig, model: Model, prompt_tokens: int) -> list[Figures]:
     """Times one request's passes without drafts, and with as many as are allowed.
 
-    The budget is set aside, since it would stop the guesses of random weights.
+    The budget counts them as free, or it would stop the guesses of random weights.
     """
     rows = []
     small = replace(config, max_running_requests=1, cache=CacheConfig(device_tokens=4096))
     for max_drafts in (0, DRAFTS):
-        with (
-            patch.multiple(Budget, allows=lambda _: True, least_probability=lambda *_: 0),
-            Engine(replace(small, max_drafts=max_drafts), model=model) as engine,
-        ):
+        with Engine(replace(small, max_drafts=max_drafts), model=model) as engine:
+            set_budget(engine, Budget(row_cost=0, guessing_cost=0))
             decoding = for_model(engine, replace(GREEDY, threshold=1), prompt_tokens // 4)
             for prompt in random_prompts(engine, 2, prompt_tokens, 5 * 10**6):  # one warms up
                 [result] = engine.generate([prompt], decoding)

@@ -50,7 +50,7 @@ class Speculator(Denoiser):
     ) -> None:
         """Without `guesses`, the only draft is the next block, beside one that may be final."""
         super().__init__(spec, lanes)
-        self._max_drafts, self._guesses, self._budget = max_drafts, guesses, budget
+        self._max_drafts, self._guesses, self.budget = max_drafts, guesses, budget
         self.draft_tokens = MOST_TOKENS * guesses
         self._kinds = np.zeros(len(lanes.active), np.uint8)
         self._drawing: set[int] = set()  # lanes with a temperature
@@ -81,7 +81,7 @@ class Speculator(Denoiser):
             return pass_input
         [rows] = (host.indices == state.current[host.lanes]).nonzero()
         share = room // max(len(rows), 1) if kinds & GUESSES else 0
-        if not len(rows) or not (share > 0 or kinds & EDITS) or not self._budget.allows():
+        if not len(rows) or not (share > 0 or kinds & EDITS) or not self.budget.allows():
             return pass_input
 
         self._guessing, self._drafts = share > 0, []
@@ -96,7 +96,7 @@ class Speculator(Denoiser):
                 self._drafts += drafts
         extended = self._insert(pass_input, found) if found else pass_input
         plain = pass_input.ids.size
-        self._budget.charge(extended.ids.size - plain, plain, self._guessing)
+        self.budget.charge(extended.ids.size - plain, plain, len(rows) * self._guessing)
         return extended
 
     def apply(self, plan: SamplingPlan, blocks: Ints) -> Flags:
@@ -126,7 +126,7 @@ class Speculator(Denoiser):
         for lane in advanced:
             state.passes[lane] += not self._spec.shifted
         self._store(plan, advanced, after, blocks, done)
-        self._budget.reward(len(plan.reached), plain)
+        self.budget.reward(len(plan.reached), plain)
         if plan.guessing:
             self._remember(plan, latest | advanced, after, done)
         return done
@@ -188,7 +188,7 @@ class Speculator(Denoiser):
             return [Draft(lane, block, 0, True, next_block)] if has_next else []
 
         drafts: list[Draft] = []
-        left, least = min(share, paged), self._budget.least_probability(size, requests)
+        left, least = min(share, paged), self.budget.least_probability(size, requests)
         for probability, depth, guess in likeliest_states(block, blanks, stops):
             if probability < least or left < 1 or len(drafts) == self._max_drafts:
                 break

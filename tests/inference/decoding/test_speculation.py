@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inference.bench.speculation import QUESTIONS
+from inference.bench.speculation import QUESTIONS, set_budget
 from inference.config import FILLING_ALGORITHMS, CacheConfig, Decoding, EngineConfig
 from inference.decoding import drafts
 from inference.decoding.drafts import Budget, likeliest_states
 from inference.engine import Engine
+from inference.execution.denoisers import MOST_GUESSING_COST
 from tests.goldens import PLAIN_FAMILIES, STARTER_CASES
 from tests.inference.driving import answer, assert_idle, cold, finish, prompt, tiny_engine
 from tests.inference.test_goldens import (
@@ -40,9 +41,10 @@ def test_every_golden_matches_with_drafts(make_engine, free_drafts, family, size
     assert_idle(engine)
 
 
-def test_the_starter_needs_far_fewer_passes():
+def test_the_starter_needs_far_fewer_passes_under_the_budget_that_it_has_on_a_gpu():
     """On every other question of the benchmark, since each takes a CPU several seconds."""
     with Engine(EngineConfig(model="starter", device="cpu", max_drafts=3)) as engine:
+        set_budget(engine, Budget(drafts.DENSE_ROW_COST, MOST_GUESSING_COST))
         chat, short = engine.checkpoint.tokenizer.encode_chat, Decoding(max_new_tokens=48)
         prompts = [chat([{"role": "user", "content": text}]) for text in QUESTIONS[::2]]
         results = [cold(engine, ids, short) for ids in prompts]
@@ -147,15 +149,36 @@ def test_guesses_come_likeliest_first():
     ]
 
 
-@pytest.mark.parametrize(("accepted", "share"), [(0, pytest.approx(0.1, abs=0.02)), (1, 1)])
-def test_drafts_that_never_pay_cost_a_hundredth_of_the_passes(accepted, share):
-    budget, drafted = Budget(drafts.DENSE_ROW_COST, guessing_cost=0.074), 0
-    for _ in range(5000):
+def spend(guessing_cost, requests, hits):
+    """The share of passes with drafts, and of time that they saved. `hits` is for each request."""
+    budget, drafted, saved = Budget(drafts.DENSE_ROW_COST, guessing_cost), 0, 0
+    for hit in hits:
         if budget.allows():
+            budget.charge(16 * requests, 8 * requests, guessers=requests)
+            budget.reward(hit * requests, requests)
             drafted += 1
-            budget.charge(20, 4, guessed=True)  # a tenth of a pass
-            budget.reward(accepted, requests=1)
-    assert drafted / 5000 == share
+            saved += hit - guessing_cost * requests**0.5 - 16 * requests * drafts.DENSE_ROW_COST
+    return drafted / len(hits), saved / len(hits)
+
+
+@pytest.mark.parametrize("requests", [1, 8])
+@pytest.mark.parametrize("guessing_cost", [0.03, MOST_GUESSING_COST])
+def test_drafts_that_never_pay_cost_about_a_hundredth_of_the_time(guessing_cost, requests):
+    assert -0.015 < spend(guessing_cost, requests, [0] * 5000)[1] < -0.005
+
+
+@pytest.mark.parametrize("guessing_cost", [0.03, MOST_GUESSING_COST])
+def test_drafts_that_pay_on_the_whole_outlast_runs_of_misses(guessing_cost):
+    assert spend(guessing_cost, 1, ([0] * 10 + [1] * 10) * 250)[0] == 1
+
+
+def test_drafts_come_back_once_they_pay():
+    hits = [0] * 1000 + ([0] * 10 + [1] * 10) * 200
+    assert spend(MOST_GUESSING_COST, 1, hits)[0] > 0.7
+
+
+def test_drafts_that_pay_for_one_request_stop_where_more_make_them_lose():
+    assert spend(MOST_GUESSING_COST, 8, [0, 1] * 2500)[0] < 0.05
 
 
 @pytest.mark.gpu
