@@ -1,4 +1,4 @@
-"""Hands the blocks that a pass has finished to their requests, and collects the news for callers."""
+"""Hands the blocks that a pass has finished to their requests, and collects their updates."""
 
 from typing import Protocol
 
