@@ -1,6 +1,7 @@
 """Loads a model onto its device, as an EngineConfig describes it."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -96,6 +97,8 @@ def build_part(
     fp8 = config.weight_dtype == "fp8"
     if tuned and on_gpu:
         _check_generation(device, config)
+    elif tuned and os.environ.get("TRITON_INTERPRET") != "1":
+        raise InvalidInput("kernels", f"{config.kernels} needs a GPU; on a CPU, leave it at auto")
 
     fast_fp8 = tuned and on_gpu and dtype == native and _has_fp8_units(device)
     needed = weight_bytes(spec, dtype.itemsize, fp8, fp8 or fast_fp8)

@@ -62,6 +62,14 @@ def test_a_setting_that_cannot_work_is_named(make_engine, settings, field):
     assert refusal.value.field == field
 
 
+@pytest.mark.parametrize("kernels", ["tuned", "triton"])
+def test_gpu_kernels_are_refused_on_a_cpu_at_load(monkeypatch, kernels):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(InvalidInput, match="needs a GPU") as refusal:
+        load_model(EngineConfig(model=CHECKPOINTS / "sdar", device="cpu", kernels=kernels))
+    assert refusal.value.field == "kernels"
+
+
 def test_a_pool_too_big_for_the_machine_is_refused_with_the_numbers(make_engine):
     with pytest.raises(CapacityError, match=r"2147483616 tokens needs 4096\.00 GiB, but cpu has"):
         make_engine(cache=CacheConfig(device_tokens=2**31 - 1))
