@@ -164,7 +164,8 @@ def spend(guessing_cost, requests, hits):
 @pytest.mark.parametrize("requests", [1, 8])
 @pytest.mark.parametrize("guessing_cost", [0.03, MOST_GUESSING_COST])
 def test_drafts_that_never_pay_cost_about_a_hundredth_of_the_time(guessing_cost, requests):
-    assert -0.015 < spend(guessing_cost, requests, [0] * 5000)[1] < -0.005
+    misses = [0] * 50_000  # so many that the credit at the start hardly counts
+    assert spend(guessing_cost, requests, misses)[1] == pytest.approx(-0.01, abs=0.002)
 
 
 @pytest.mark.parametrize("guessing_cost", [0.03, MOST_GUESSING_COST])
