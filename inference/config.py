@@ -287,3 +287,10 @@ class EngineConfig:
             reason = "cannot be combined with tensor_parallel, whose sums depend on the batch"
             raise InvalidInput("deterministic", reason)
         self.decoding.check_as_defaults()
+
+
+def uses_tuned_kernels(config: EngineConfig, *, on_gpu: bool) -> bool:
+    """On a GPU only they are deterministic, so `auto` then takes them in float32 too."""
+    if config.kernels == "auto":
+        return on_gpu and (config.dtype != "float32" or config.deterministic)
+    return config.kernels != "reference"

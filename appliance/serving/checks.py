@@ -5,42 +5,38 @@ What depends on a worker's hardware, or on files that only the workers can read,
 
 from contextlib import suppress
 
-from appliance.decoding import to_decoding
 from appliance.models import CachePolicy, ModelConfig
 from appliance.serving.catalogue import CATALOGUE
 from appliance.serving.memory_estimate import read_spec
 from inference.cache.config import events_address
-from inference.config import MAX_BLOCK_SIZE
+from inference.config import MAX_BLOCK_SIZE, Decoding, EngineConfig, uses_tuned_kernels
 from inference.errors import CheckpointError, InvalidInput
 from inference.execution.sizing import page_size_for
 from inference.models.checkpoint import STARTER
 from inference.models.location import HUB_ID
 from inference.scheduling.validation import token_ids
+from inference.settings import settings_of
 
 # The fields that the checks read. A change to any other is always saved.
 MODEL_FIELDS = (
     *("source", "revision", "policy_id", "workers", "block_size", "context_length", "decoding"),
-    *("attention", "kernels", "dtype"),
+    *("attention", "kernels", "dtype", "deterministic", "tensor_parallel"),
 )
 POLICY_FIELDS = ("page_size", "device_tokens", "events_endpoint")
 
 
 def check_model(model: ModelConfig) -> None:
     """Raises InvalidInput if no worker could load the model, or run its jobs."""
-    tuned = model.dtype != "float32" if model.kernels == "auto" else model.kernels != "reference"
-    if model.attention != "auto" and not tuned:
+    config = model.engine_config()
+    if config.attention != "auto" and not uses_tuned_kernels(config, on_gpu=True):
         raise InvalidInput("attention", f"{model.attention} needs the tuned kernels, in bfloat16")
+    if config.attention == "flashinfer" and config.dtype == "float32":
+        raise InvalidInput("attention", "FlashInfer needs bfloat16")
     if model.revision and model.source != STARTER and not HUB_ID.fullmatch(model.source):
         raise InvalidInput("revision", "applies only to a hub id, and the source is a folder")
-    stop_ids = to_decoding(model.decoding).stop_ids
-    # Reading the checkpoint may call the hub, so it is done only for a setting that needs it.
-    if model.context_length or stop_ids:
+    if _depends_on_checkpoint(config):  # reading it may call the hub
         with suppress(CheckpointError):
-            vocab_size = read_spec(model).vocab_size  # which also checks the context's length
-            try:
-                token_ids("stop_ids", stop_ids or (), vocab_size)
-            except InvalidInput as error:
-                raise InvalidInput("decoding", str(error)) from None
+            _check_against_checkpoint(model, config.decoding)
     try:
         _check_cache(model)
     except InvalidInput as error:
@@ -56,6 +52,28 @@ def check_policy(policy: CachePolicy) -> None:
         except InvalidInput as error:
             if error.field in POLICY_FIELDS:
                 raise InvalidInput(error.field, f"{error.reason}, for the model {model}") from None
+
+
+def _depends_on_checkpoint(config: EngineConfig) -> bool:
+    """Says whether the settings ask for something that not every model has."""
+    decoding = config.decoding
+    return any(
+        (
+            *(config.context_length, config.block_size, config.deterministic),
+            *(config.tensor_parallel > 1, config.attention == "flashinfer"),
+            *(decoding.algorithm, decoding.steps, decoding.stop_ids),
+        )
+    )
+
+
+def _check_against_checkpoint(model: ModelConfig, decoding: Decoding) -> None:
+    try:
+        spec = read_spec(model)  # which applies the settings as a load does
+        token_ids("stop_ids", decoding.stop_ids or (), spec.vocab_size)
+    except InvalidInput as error:
+        if error.field in settings_of(Decoding):
+            raise InvalidInput("decoding", str(error)) from None
+        raise
 
 
 def _check_cache(model: ModelConfig) -> None:

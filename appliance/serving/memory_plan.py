@@ -138,8 +138,8 @@ def describe_holders(demands: Sequence[Demand]) -> str:
 
 def weight_bytes(model: ModelConfig, spec: ModelSpec, *, gpu: bool) -> int:
     itemsize, fp8 = _itemsize(model, gpu), model.weight_dtype == "fp8"
-    tuned = gpu and itemsize == 2 and model.kernels != "reference"
-    return sizing.weight_bytes(spec, itemsize, fp8, keeps_fp8=fp8 or tuned)
+    fast_fp8 = gpu and itemsize == 2 and model.kernels != "reference"
+    return sizing.weight_bytes(spec, itemsize, fp8, keeps_fp8=fp8 or fast_fp8)
 
 
 def token_bytes(model: ModelConfig, spec: ModelSpec, *, gpu: bool) -> int:

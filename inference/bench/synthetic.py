@@ -63,6 +63,7 @@ def _describe(shape: str, folder: Path, config: EngineConfig, layers: int | None
         block_size=config.block_size,
         context_length=config.context_length,
         deterministic=config.deterministic,
+        attention=config.attention,
     )
     return open_checkpoint(sized, weights=False)
 

@@ -72,8 +72,6 @@ def choose_attention(name: str, model: Model, kv: Tensor) -> AttentionBackends:
 
 def _open_flashinfer(model: Model, kv: Tensor) -> GraphAttention:
     decoder, spec = model.decoder, model.decoder.spec
-    if spec.token_causal:
-        raise InvalidInput("attention", f"{spec.family} has only the Triton attention")
     if decoder.device.type != "cuda" or decoder.dtype != torch.bfloat16:
         raise InvalidInput("attention", "FlashInfer needs bfloat16 on a GPU")
     if kv.shape[4] not in HEAD_DIMS:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from inference.config import EngineConfig
+from inference.config import EngineConfig, uses_tuned_kernels
 from inference.errors import CapacityError, InvalidInput
 from inference.execution.memory import available_bytes, gib
 from inference.execution.sizing import weight_bytes
@@ -89,9 +89,7 @@ def build_part(
     on_gpu = device.type == "cuda"
     native = torch.bfloat16 if on_gpu else torch.float32
     dtype = native if config.dtype == "auto" else getattr(torch, config.dtype)
-    invariant = config.deterministic
-    suits = on_gpu and (dtype == native or invariant)
-    tuned = suits if config.kernels == "auto" else config.kernels != "reference"
+    invariant, tuned = config.deterministic, uses_tuned_kernels(config, on_gpu=on_gpu)
     if invariant and on_gpu and not tuned:
         raise InvalidInput("kernels", "on a GPU, only the tuned kernels can be deterministic")
     fp8 = config.weight_dtype == "fp8"

@@ -120,6 +120,8 @@ def configure(spec: ModelSpec, config: EngineConfig) -> ModelSpec:
     if config.deterministic and spec.token_causal:
         reason = f"is not offered for {spec.family}, some of whose sums depend on the batch"
         raise InvalidInput("deterministic", reason)
+    if config.attention == "flashinfer" and spec.token_causal:
+        raise InvalidInput("attention", f"FlashInfer cannot run {spec.family}; use auto or triton")
     block_size = config.block_size or spec.block_size
     if (pool := spec.routing and spec.routing.pool) and block_size % pool.tokens:
         reason = f"must be a multiple of {pool.tokens}, the tokens that this model routes together"

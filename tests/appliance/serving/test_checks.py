@@ -12,6 +12,7 @@ from tests.stack.clients import TINY, wait_for
 from web.console.ui.components import url_of
 
 IDLE = {"workers": ["absent"], "wait": False}
+NEMOTRON, GEMMA = "nvidia/Nemotron-Labs-Diffusion-8B", "google/diffusiongemma-26B-A4B-it"
 
 
 def refusal(response):
@@ -45,8 +46,37 @@ def test_a_setting_that_would_fail_the_load_changes_nothing(
     assert api.ok("GET", path) == before
 
 
-def test_a_model_can_be_kept_to_the_triton_kernels(api, add_model):
-    path, change = f"/api/models/{add_model(**IDLE)}", {"kernels": "triton", "attention": "triton"}
+@pytest.mark.parametrize("cache", [{}, {"page_size": 32}])
+@pytest.mark.parametrize(
+    ("model", "field", "value", "reason"),
+    [
+        ({}, "tensor_parallel", 3, "3 ranks cannot share"),
+        ({"source": GEMMA}, "tensor_parallel", 2, "is not offered"),
+        ({"source": NEMOTRON}, "deterministic", True, "is not offered"),
+        ({"source": NEMOTRON}, "attention", "flashinfer", "FlashInfer cannot run"),
+        ({"kernels": "tuned", "dtype": "float32"}, "attention", "flashinfer", "needs bfloat16"),
+        ({"source": "inclusionAI/LLaDA2.2-mini"}, "block_size", 8, "routes together"),
+        ({}, "decoding", {"algorithm": "renoising"}, "was not trained for renoising"),
+        ({"source": GEMMA}, "decoding", {"steps": 5000}, "at most 1000"),
+    ],
+)
+def test_what_a_model_does_not_offer_is_refused_under_the_settings_own_name(
+    api, add_model, cache, model, field, value, reason
+):
+    path = f"/api/models/{add_model(cache=cache, **model, **IDLE)}"
+    before, response = api.ok("GET", path), api.patch(path, json={field: value})
+    assert reason in refusal(response)
+    assert response.json()["error"]["param"] == field
+    assert api.ok("GET", path) == before
+
+
+@pytest.mark.parametrize(
+    "change", [{"kernels": "triton"}, {"dtype": "float32", "deterministic": True}]
+)
+def test_the_triton_attention_is_accepted_wherever_a_gpu_would_use_tuned_kernels(
+    api, add_model, change
+):
+    path, change = f"/api/models/{add_model(**IDLE)}", change | {"attention": "triton"}
     assert api.ok("PATCH", path, change).items() >= change.items()
 
 
