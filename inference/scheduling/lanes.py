@@ -179,9 +179,10 @@ class Lanes:
     def _reach(self, order: Ints, budget: int) -> tuple[Ints, Ints, int]:
         """Returns the active lanes, where each must end, and the prompt tokens among them."""
         lanes = order[self.active[order]]
-        first, current = self.encoded[lanes], self.current[lanes]
-        end = np.minimum(current + self.ahead[lanes] + (self.spare > 0), self.paged[lanes])
-        prompt = (current - first) * (current - first > self.span)
+        first, current, paged = self.encoded[lanes], self.current[lanes], self.paged[lanes]
+        end = np.minimum(current + self.ahead[lanes] + (self.spare > 0), paged)
+        behind = np.minimum(current, paged) - first  # forced tokens may run past a lane's pages
+        prompt = behind * (behind > self.span)
         if (wanted := int(prompt.sum())) > budget:
             allowed = np.maximum(budget - (prompt.cumsum(dtype=np.int32) - prompt), 0)
             end = np.where(allowed < prompt, first + allowed, end)

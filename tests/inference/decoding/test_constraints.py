@@ -166,6 +166,21 @@ def test_forced_tokens_cost_no_pass(family):
     assert (only.text, only.finish_reason, only.choice_probability) == ("one", "stop", 1)
 
 
+@pytest.mark.parametrize("family", ["sdar", "fast_dllm_v2", "nemotron"])
+def test_a_forced_run_that_waits_for_pages_changes_neither_its_answer_nor_a_neighbours(family):
+    prompts = [prompt(120), prompt(6)]
+    decodings = [
+        Decoding(max_new_tokens=40, ignore_eos=True, temperature=0),
+        Decoding(regex=f"[ab]{'_' * 120}[a-z]{{12}}", max_new_tokens=140, temperature=0),
+    ]
+    with tiny_engine(family, block_size=4) as engine:
+        roomy = engine.generate(prompts, decodings)
+    with tiny_engine(family, block_size=4, device_tokens=208, max_pass_tokens=16) as engine:
+        crowded = engine.generate(prompts, decodings)
+        assert_idle(engine)
+    assert list(map(answer, crowded)) == list(map(answer, roomy))
+
+
 def test_a_schema_leaves_no_room_for_whitespace_or_invented_properties(engine):
     [result] = engine.generate([prompt(3)], Decoding(json_schema=RECORD, temperature=50, seed=0))
     value = json.loads(result.text)
