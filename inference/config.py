@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from copy import copy
+from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
 
@@ -162,6 +163,9 @@ class Decoding:
             raise InvalidInput("stop", f"each must have 1 to {MAX_STOP_LENGTH} characters")
         if self.choices is not None and not (self.choices and all(self.choices)):
             raise InvalidInput("choices", "must hold at least one text, and no empty one")
+        self._check_one_constraint()
+
+    def _check_one_constraint(self) -> None:
         if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise InvalidInput(given[1], f"cannot be combined with {given[0]}")
 
@@ -178,10 +182,10 @@ class Decoding:
 
     def over(self, defaults: "Decoding") -> "Decoding":
         """Returns these settings, with `defaults` wherever one is not set."""
-        given = {
-            f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None
-        }
-        return replace(defaults, **given)
+        merged = copy(defaults)  # `replace` would check every value again
+        vars(merged).update(pair for pair in vars(self).items() if pair[1] is not None)
+        merged._check_one_constraint()
+        return merged
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
 
@@ -49,7 +49,7 @@ def prepare(
         if checkpoint.tokenizer is None or not spec.stop_ids:
             raise InvalidInput(name, "needs a model with a tokenizer and a stop id")
         # Only the constraint may end the answer, or it could be cut where it is not valid.
-        complete = replace(complete, stop=(), stop_ids=(), ignore_eos=False)
+        complete = Decoding(stop=(), stop_ids=(), ignore_eos=False).over(complete)
     drafts = complete.algorithm == "self_speculation"
     if drafts and complete.draft_adapter and checkpoint.draft_adapter is None:
         raise InvalidInput("draft_adapter", "this checkpoint comes with no adapter for drafts")
@@ -65,7 +65,7 @@ def prepare(
     # A random seed has 53 bits, so that it survives JSON readers that only have doubles.
     seed = secrets.randbits(53) if complete.seed is None else complete.seed
     new_tokens = min(complete.max_new_tokens or room, room)
-    return ids, replace(complete, max_new_tokens=new_tokens, seed=seed)
+    return ids, Decoding(max_new_tokens=new_tokens, seed=seed).over(complete)
 
 
 def token_ids(field: str, given: Sequence[int], vocab_size: int) -> list[int]:
@@ -76,10 +76,10 @@ def token_ids(field: str, given: Sequence[int], vocab_size: int) -> list[int]:
 
 
 def _whole_numbers(field: str, given: Sequence[Any]) -> list[int]:
-    for kind in set(map(type, given)):
+    for kind in (kinds := set(map(type, given))):
         if kind is bool or not issubclass(kind, Integral):
             raise InvalidInput(field, f"token ids are whole numbers, not {kind.__name__}")
-    return list(map(int, given))
+    return list(given if kinds == {int} else map(int, given))
 
 
 def _prompt_ids(checkpoint: Checkpoint, prompt: str | Sequence[int], context: int) -> list[int]:

@@ -12,6 +12,14 @@ PROMPT = list(range(5, 105))
 DECODING = Decoding(max_new_tokens=12, ignore_eos=True)
 
 
+def test_merged_settings_keep_both_sides_and_still_refuse_two_constraints():
+    asked, defaults = Decoding(seed=0, regex="a+"), Decoding(seed=3, stop="x", top_k=5)
+    assert asked.over(defaults) == Decoding(seed=0, regex="a+", stop=("x",), top_k=5)
+    assert defaults == Decoding(seed=3, stop="x", top_k=5)
+    with pytest.raises(InvalidInput, match="cannot be combined with regex"):
+        asked.over(Decoding(choices=["a"]))
+
+
 @pytest.mark.parametrize("family", ["llada2", "sdar"])
 def test_fp8_weights_take_the_memory_that_was_predicted(family):
     plain, small = (
