@@ -3,7 +3,8 @@
 // A tile is up to 128 query rows of one lane and one KV head: some tokens, each with all the heads
 // of the group. There is one block for each core, and it works through tiles. Its first warp only
 // fetches, and runs ahead into the next tile. The next three widen FP8 pages. The other eight
-// attend, 16 rows each.
+// attend, 16 rows each. No thread has the registers for a head of 512, so then a tile has 64 rows:
+// both groups of four warps work out all their weights, and each sums half of every value.
 //
 // attention.py defines FP8, DIM, GROUP and KEYS.
 
@@ -12,13 +13,15 @@
 
 constexpr int PANELS = 2 * DIM / ROW_BYTES;  // swizzled rows in a head
 constexpr int PIECE = 32;                    // keys that are sure to lie on one page
-constexpr int QUERY_PANEL_BYTES = 128 * ROW_BYTES, QUERY_BYTES = PANELS * QUERY_PANEL_BYTES;
+constexpr bool HALVED = DIM > 256;
+constexpr int ROWS = HALVED ? 64 : 128, SUMMED = HALVED ? DIM / 2 : DIM;
+constexpr int QUERY_PANEL_BYTES = ROWS * ROW_BYTES, QUERY_BYTES = PANELS * QUERY_PANEL_BYTES;
 constexpr int KV_BYTES = 2 * KEYS * DIM;  // of one step's keys, or of its values
 constexpr int SLOTS = DIM > 128 ? 1 : 2, ROOM = 224 * 1024 - SLOTS * QUERY_BYTES;
 constexpr int NARROWS = FP8 ? 128 * 1024 / KV_BYTES : 1;
 constexpr int BUFFERS = (ROOM - FP8 * NARROWS * KV_BYTES / 2) / KV_BYTES;
 constexpr int MOST_CUTS = 8, LEAST_STEPS = 4;  // of a tile's keys, and in each part
-constexpr int PARTIAL = DIM / 8 + 1;           // float4s that a thread saves of a part
+constexpr int PARTIAL = SUMMED / 8 + 1;        // float4s that a thread saves of a part
 constexpr int WITHIN = 1, TURN = 3;            // barriers, of which each group of warps has one
 constexpr float NEVER = -1e30f;                // finite, so that it can be subtracted from itself
 
@@ -53,7 +56,7 @@ struct Shared {
   Ring<BUFFERS> ready;
   Ring<NARROWS> fetched;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES && !(FP8 && HALVED));
 
 INLINE void fetch(const Problem& p, const TensorMap& q, const TensorMap& kv, Shared& shared) {
   Cursor<SLOTS> slots{shared.slots};
@@ -94,7 +97,7 @@ INLINE void fetch(const Problem& p, const TensorMap& q, const TensorMap& kv, Sha
     slots.wait_until_emptied();
     if (lane == 0) {
       shared.tiles[slots.at] = tile;
-      slots.filled().expect(128 / GROUP * GROUP * DIM * 2);
+      slots.filled().expect(ROWS / GROUP * GROUP * DIM * 2);
       for (int panel = 0; panel < PANELS; ++panel) {
         int at[] = {panel * ROW_BYTES, tile.kv_head * GROUP, tile.first, 0, 0};
         u32 to = address(shared.queries[slots.at]) + panel * QUERY_PANEL_BYTES;
@@ -273,14 +276,14 @@ INLINE void clear_values(char* values, int kept, int group) {
 
 // Saves a warp's part. The warp that does so last gets the sum of all parts, and returns true.
 INLINE bool merge(const Problem& p, const Tile& tile, int warp, Row& upper, Row& lower,
-                  float (&seen)[DIM / 2]) {
+                  float (&seen)[SUMMED / 2]) {
   auto saved = [&](int part) {
     return p.partials + ((tile.saved_at + part) * 8 + warp) * PARTIAL * 32 + lane_id();
   };
   float4* own = saved(tile.part);
   own[0] = {upper.peak, upper.total, lower.peak, lower.total};
 #pragma unroll
-  for (int n = 0; n < DIM / 8; ++n)
+  for (int n = 0; n < SUMMED / 8; ++n)
     own[32 * (n + 1)] = {seen[4 * n], seen[4 * n + 1], seen[4 * n + 2], seen[4 * n + 3]};
   __threadfence();
   __syncwarp();
@@ -301,7 +304,7 @@ INLINE bool merge(const Problem& p, const Tile& tile, int warp, Row& upper, Row&
     };
     float2 gains[] = {join(upper, softmax.x, softmax.y), join(lower, softmax.z, softmax.w)};
 #pragma unroll
-    for (int n = 0; n < DIM / 8; ++n) {
+    for (int n = 0; n < SUMMED / 8; ++n) {
       float4 four = __ldcg(saved(part) + 32 * (n + 1));
       float values[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
@@ -314,14 +317,14 @@ INLINE bool merge(const Problem& p, const Tile& tile, int warp, Row& upper, Row&
 
 // Neighbouring threads trade halves, so that every store fills whole sectors.
 template <int HALF>
-INLINE void store(Row& row, const float (&seen)[DIM / 2], bf16* out, bool live) {
+INLINE void store(Row& row, const float (&seen)[SUMMED / 2], bf16* out, bool live) {
   row.total += __shfl_xor_sync(WARP, row.total, 1);
   row.total += __shfl_xor_sync(WARP, row.total, 2);
   float gain = fast_inverse(row.total);
   bool odd = lane_id() % 2;
   out += odd * 8 + lane_id() % 4 / 2 * 4;
 #pragma unroll
-  for (int n = 0; n < DIM / 16; ++n) {
+  for (int n = 0; n < SUMMED / 16; ++n) {
     const float* own = seen + 8 * n + 2 * HALF;
     u32 low = pack(own[0] * gain, own[1] * gain), high = pack(own[4] * gain, own[5] * gain);
     u32 traded = __shfl_xor_sync(WARP, odd ? low : high, 1);
@@ -331,7 +334,8 @@ INLINE void store(Row& row, const float (&seen)[DIM / 2], bf16* out, bool live) 
 
 INLINE void attend(const Problem& p, Shared& shared, int warp) {
   Cursor<BUFFERS> buffers{shared.ready};
-  int group = warp / 4, first_row = 16 * warp + lane_id() / 4;
+  int group = warp / 4, first_row = 16 * warp % ROWS + lane_id() / 4;
+  int rows_before = HALVED ? 0 : 64 * group, first_dim = HALVED ? SUMMED * group : 0;
   auto take = [&] {
     buffers.wait_until_filled();
     return shared.buffers[buffers.at];
@@ -341,7 +345,7 @@ INLINE void attend(const Problem& p, Shared& shared, int warp) {
   // The two groups take turns at the softmax, so that one of them always has the matrix units.
   if (group == 1) pass(TURN, 256);
   for_tiles(shared, [&](const Tile& tile, char* queries, Barrier& done) {
-    if (64 * group >= tile.count * GROUP) {
+    if (rows_before >= tile.count * GROUP) {
       done.arrive();
       for (int left = 2 * ceil_div(tile.length - tile.lowest, KEYS); left; --left)
         take(), give_back();
@@ -349,11 +353,11 @@ INLINE void attend(const Problem& p, Shared& shared, int warp) {
     }
     auto token_of = [&](int row) { return tile.first + min(row / GROUP, tile.count - 1); };
     Row upper = open_row(p, token_of(first_row)), lower = open_row(p, token_of(first_row + 8));
-    queries += 64 * group * ROW_BYTES;
+    queries += rows_before * ROW_BYTES;
     if constexpr (FP8) convert_queries(queries, group);
     u64 left = operand(address(queries), ATOM_BYTES);
-    bool in_turns = tile.count * GROUP > 64;
-    float seen[DIM / 2] = {}, scores[KEYS / 2] = {};
+    bool in_turns = HALVED || tile.count * GROUP > 64;
+    float seen[SUMMED / 2] = {}, scores[KEYS / 2] = {};
 
     for (int start = tile.lowest; start < tile.length; start += KEYS) {
       u64 keys = operand(address(take()), PANELS * ATOM_BYTES);
@@ -376,7 +380,7 @@ INLINE void attend(const Problem& p, Shared& shared, int warp) {
       pin(scores);
       if (in_turns) pass(TURN + 1 - group, 256);
 #pragma unroll
-      for (int n = 0; n < DIM / 2; ++n) seen[n] *= decays[n / 2 % 2];
+      for (int n = 0; n < SUMMED / 2; ++n) seen[n] *= decays[n / 2 % 2];
       u32 weights[KEYS / 4];
 #pragma unroll
       for (int n = 0; n < KEYS / 4; ++n) {
@@ -386,7 +390,7 @@ INLINE void attend(const Problem& p, Shared& shared, int warp) {
 
       char* held = take();
       if (start + KEYS > tile.length) clear_values(held, tile.length - start, group);
-      u64 values = operand(address(held), PANELS * ATOM_BYTES);
+      u64 values = operand(address(held) + first_dim / 64 * ATOM_BYTES, PANELS * ATOM_BYTES);
       pin(seen);
       start_products();
 #pragma unroll
@@ -399,7 +403,8 @@ INLINE void attend(const Problem& p, Shared& shared, int warp) {
 
     if (tile.parts > 1 && !merge(p, tile, warp, upper, lower, seen)) return;
     auto out_of = [&](int row) {
-      return p.out + ((u64(token_of(row)) * p.kv_heads + tile.kv_head) * GROUP + row % GROUP) * DIM;
+      u64 head = (u64(token_of(row)) * p.kv_heads + tile.kv_head) * GROUP + row % GROUP;
+      return p.out + head * DIM + first_dim;
     };
     store<0>(upper, seen, out_of(first_row), first_row < tile.count * GROUP);
     store<1>(lower, seen, out_of(first_row + 8), first_row + 8 < tile.count * GROUP);

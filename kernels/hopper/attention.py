@@ -18,23 +18,31 @@ from kernels.layout import Attend, Layout
 from kernels.linear import FP8
 
 PROBLEM = "13P7if"  # the layout of its struct
-TILE_ROWS = 128  # of queries: tokens * heads of a group
 WARPS = 8  # that attend, in a block
 PIECE = 32  # keys that are fetched together, from one page
-KEYS = {64: 128, 128: 128, 256: 64}  # in a step, by the size of a head
-# In a smaller pass, Triton's kernel ends sooner. The tiles are counted once for each KV head.
+KEYS = {64: 128, 128: 128, 256: 64, 512: 32}  # in a step, by the size of a head
+MOST_SUMMED = 256  # dims of a value that one warp sums
+# In a smaller pass, Triton's kernel ends sooner. The tiles are counted once for each KV head,
+# and again for each further 128 dims of a head.
 LEAST_TOKENS, LEAST_TILES = 40, 64
 
 
 def suits(kv: Tensor) -> bool:
     """Says whether the kernel can read a layer's KV."""
-    return kv.shape[4] in KEYS and kv.shape[3] % PIECE == 0
+    page_size, dim = kv.shape[3:]
+    return dim in KEYS and page_size % PIECE == 0 and (dim <= MOST_SUMMED or kv.dtype != FP8)
+
+
+def tile_rows(dim: int) -> int:
+    """Returns the queries in a tile: its tokens times the heads of a group."""
+    return 128 if dim <= MOST_SUMMED else 64
 
 
 def compiled(fp8: bool, dim: int, group: int) -> Code:
     constants = {"FP8": fp8, "DIM": dim, "GROUP": group, "KEYS": KEYS[dim]}
     operands = "f16" if fp8 else "bf16"
-    header = wgmma.from_shared([KEYS[dim]], operands) + wgmma.from_registers(dim, operands)
+    header = wgmma.from_shared([KEYS[dim]], operands)
+    header += wgmma.from_registers(min(dim, MOST_SUMMED), operands)
     return build("attention.cu", "hopper_attend", PROBLEM, constants, header)
 
 
@@ -55,7 +63,7 @@ def attend(
     """`listed` keeps the pass's tiles, by their tokens, for its later layers."""
     (tokens, heads, dim), (slots, _, kv_heads, page_size, _) = q.shape, kv.shape
     group, fp8, slot_bytes = heads // kv_heads, kv.dtype == FP8, kv.stride(0) * kv.element_size()
-    tile_tokens, head_bytes = TILE_ROWS // group, 2 * dim
+    tile_tokens, head_bytes = tile_rows(dim) // group, 2 * dim
     cores = processors(q.device)
     # The kernel reads the list before `begin`, so it must not be chained to what writes that.
     if not (chained := tile_tokens in listed):
@@ -77,7 +85,7 @@ def attend(
             Axis(2 * kv_heads * page_size // 8, 8 * head_bytes, PIECE // 8),
             Axis(slots, slot_bytes, 1),
         )
-    partials = q.new_empty(cores, WARPS, dim // 2 + 4, 32, dtype=torch.float32)
+    partials = q.new_empty(cores, WARPS, min(dim, MOST_SUMMED) // 2 + 4, 32, dtype=torch.float32)
     shared = partials, tiles.counters, tiles.counters[1:], tiles.number
     pointers = kv, out, *shared, layout.page_table, tiles.table
     sights = layout.indices, layout.starts, layout.ends, layout.trunks, layout.forks
@@ -100,9 +108,9 @@ class _Planned:
     def __call__(
         self, q: Tensor, kv: Tensor, window: int = 0, scale: float | None = None
     ) -> Tensor:
-        (tokens, heads, _), kv_heads, wide = q.shape, kv.shape[2], self.owner.wide
-        tile_tokens = min(self.owner.block_size, TILE_ROWS * kv_heads // heads)
-        tiles = ceil_div(tokens, tile_tokens) * kv_heads
+        (tokens, heads, dim), kv_heads, wide = q.shape, kv.shape[2], self.owner.wide
+        tile_tokens = min(self.owner.block_size, tile_rows(dim) * kv_heads // heads)
+        tiles = ceil_div(tokens, tile_tokens) * kv_heads * ceil_div(dim, 128)
         if suits(kv) and tokens >= LEAST_TOKENS and tiles >= LEAST_TILES:
             return attend(q, kv, self.layout, self.listed, wide, window, scale)
         return attention_triton.Planned(self.layout, wide, invariant=False)(q, kv, window, scale)

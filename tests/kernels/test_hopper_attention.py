@@ -39,6 +39,21 @@ def test_a_token_sees_from_its_window_to_the_end_of_its_block(shape, window, kv_
     assert error(actual[: len(expected)], expected) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    "block", [5, 150, 600]
+)  # all of its tiles are cut into parts, or only some
+def test_each_half_of_a_head_of_512_is_summed_by_its_own_warps(block):
+    q, kv, layout, _, expected = token_case(block, 32, (16, 2, 512), 0, DTYPE)
+    actual = attend(q, kv, layout, {}, False, 0, 1.0)
+    assert error(actual[: len(expected)], expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("group", [2, 6, 7, 16])
+def test_it_takes_the_other_groups_of_heads_that_published_models_have(group):
+    q, kv, layout, _, expected = case(FULL_SIZE, 32, 32, 4 * group, 4, 128, padding=3)
+    assert error(attend(q, kv, layout, {}, False)[: len(expected)], expected) < TOLERANCE
+
+
 def test_a_draft_skips_the_blocks_that_it_stands_in_for():
     q, kv, layout, host, plain = case([(30, 5), (500, 3)], *SDAR)
     branches = np.array([[0, 30, 30, 30, 30, 0, 500, 500], [0, 31, 32, 32, 34, 0, 501, 502]])

@@ -11,6 +11,7 @@ def test_the_kernels_compile_with_the_structs_that_python_packs():
         product.compiled(product.DENSE_SHAPES[0], False, product.Activation.SILU, 0),
         product.compiled(product.EXPERT_SHAPES[0], True, product.Activation.NONE, 257),
         attention.compiled(True, 64, 3),
+        attention.compiled(False, 512, 8),
     ]
     assert all(code.cubin.startswith(b"\x7fELF") for code in codes)
 
