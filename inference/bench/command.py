@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--requests", nargs="+", type=int, help="numbers of requests to submit together")
     add("--prompt-tokens", type=int, help="the length of those requests' prompts")
-    add("--rounds", type=int, help="how often `throughput` submits them; by default at least 3")
+    add("--rounds", type=int, help="how often to submit them; on a GPU, by default at least 3")
     add("--small", action="store_true", help="short workloads; the default on a CPU")
     add("--device", default="auto")
     add("--weight-dtype", choices=QUANTIZATIONS, default="auto")
@@ -161,7 +161,9 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, str, Rows]]:
     if "schemas" in args.workloads:
         yield "starter", "schemas", measure_schemas(base.device)
     if "speculation" in args.workloads:
-        yield "starter", "speculation", measure_saving(base)
+        groups, rounds = ((1,), 1) if small else ((1, 4, 12, 48), 7)
+        saving = measure_saving(base, args.requests or groups, args.rounds or rounds)
+        yield "starter", "speculation", saving
 
 
 def format_table(rows: Rows) -> str:

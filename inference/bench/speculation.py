@@ -2,7 +2,10 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle, islice
+from operator import itemgetter
 
 from inference.bench.workloads import GREEDY, Figures, for_model, random_prompts
 from inference.config import CacheConfig, Decoding, EngineConfig
@@ -10,8 +13,10 @@ from inference.decoding.drafts import Budget
 from inference.decoding.speculation import Speculator
 from inference.engine import Engine
 from inference.execution.loader import Model, load_model
+from inference.execution.memory import collect_and_freeze
 
 DRAFTS = 3
+SHORT = Decoding(max_new_tokens=48)
 QUESTIONS = (
     "Why is the sky blue?",
     "Write a short poem about the sea.",
@@ -33,33 +38,48 @@ def set_budget(engine: Engine, budget: Budget) -> None:
         denoiser.budget = budget
 
 
-def measure_saving(base: EngineConfig) -> list[Figures]:
-    """Has the starter answer questions one at a time, without drafts and with them."""
-    cache = CacheConfig(device_tokens=4096)
-    config = replace(base, model="starter", max_running_requests=4, cache=cache)
-    model, decoding = load_model(config), Decoding(max_new_tokens=48)
-    tokenizer = model.checkpoint.tokenizer
-    assert tokenizer is not None
-    prompts = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in QUESTIONS]
-    rows = []
-    for max_drafts in (0, DRAFTS):
-        with Engine(replace(config, max_drafts=max_drafts), model=model) as engine:
-            engine.generate(prompts[:1], decoding, cache_salt="warm-up")
-            started = time.perf_counter()
-            results = [engine.generate([prompt], decoding)[0] for prompt in prompts]
-            seconds = time.perf_counter() - started
-        forward = sum(result.forward_passes for result in results)
-        rows.append(
-            {
-                "max_drafts": max_drafts,
-                "tokens": (tokens := sum(len(result.output_ids) for result in results)),
-                "denoise_passes": sum(result.denoise_passes for result in results),
-                "forward_passes": forward,
-                "all_passes": forward + sum(result.encode_passes for result in results),
-                "tokens_per_s": tokens / seconds,
-            }
-        )
+def measure_saving(base: EngineConfig, groups: Sequence[int], rounds: int) -> list[Figures]:
+    """Has the starter answer the questions in groups of each size, without drafts and with them.
+
+    The two engines take turns, since the host's speed drifts. A row is of the median round.
+    """
+    cache = CacheConfig(device_tokens=4096 + 256 * max(groups))
+    config = replace(base, model="starter", max_running_requests=max(4, *groups), cache=cache)
+    model, rows = load_model(config), []
+    with (
+        Engine(replace(config, max_drafts=0), model=model) as plain,
+        Engine(replace(config, max_drafts=DRAFTS), model=model) as drafting,
+    ):
+        collect_and_freeze()  # as a worker does
+        for engine in (plain, drafting):
+            engine.generate(QUESTIONS[:1], SHORT)
+        for size in groups:
+            turns = [(_answer(plain, size), _answer(drafting, size)) for _ in range(rounds)]
+            for own in zip(*turns, strict=True):
+                rows.append(sorted(own, key=itemgetter("tokens_per_s"))[rounds // 2])
     return rows
+
+
+def _answer(engine: Engine, together: int) -> Figures:
+    tokenizer = engine.checkpoint.tokenizer
+    assert tokenizer is not None
+    questions = islice(cycle(QUESTIONS), max(len(QUESTIONS), together))
+    prompts = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in questions]
+    engine.flush("device")
+    started, results = time.perf_counter(), []
+    for first in range(0, len(prompts), together):
+        results += engine.generate(prompts[first : first + together], SHORT)
+    seconds = time.perf_counter() - started
+    forward = sum(result.forward_passes for result in results)
+    return {
+        "requests": together,
+        "max_drafts": engine.config.max_drafts,
+        "tokens": (tokens := sum(len(result.output_ids) for result in results)),
+        "denoise_passes": sum(result.denoise_passes for result in results),
+        "forward_passes": forward,
+        "all_passes": forward + sum(result.encode_passes for result in results),
+        "tokens_per_s": tokens / seconds,
+    }
 
 
 def measure_cost(config: EngineConfig, model: Model, prompt_tokens: int) -> list[Figures]:
