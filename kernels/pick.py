@@ -28,13 +28,19 @@ class Picks(NamedTuple):
     entropy: Tensor  # nats
 
 
-def pick(logits: Tensor, sampling: Sampling, banned: int) -> Picks:
-    """Picks a token for each row, never `banned`.
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Returns a copy in float32, softly capped if there is a `cap`."""
+    scores = logits.to(torch.float32, copy=True)
+    return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+
+
+def pick(logits: Tensor, sampling: Sampling, banned: int, cap: float | None = None) -> Picks:
+    """Picks a token for each row, never `banned`, which need not have a column.
 
     Among equal logits the lowest id wins, and the filters keep all of them.
     """
-    scores = logits.to(torch.float32, copy=True)
-    scores[:, banned] = -torch.inf
+    scores = capped(logits, cap)
+    scores[:, banned : banned + 1] = -torch.inf
     token = scores.argmax(-1)
     if len(rows := (sampling.temperature < 0).nonzero()[:, 0]):
         scores[rows] /= -sampling.temperature[rows, None]

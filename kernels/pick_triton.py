@@ -16,11 +16,25 @@ WIDTH = tl.constexpr(8)  # neighbouring logits that one thread folds before any 
 
 
 @triton.jit
+def capped(logits: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """Returns them in float32, softly capped unless CAP is 0."""
+    x = logits.to(tl.float32)
+    if CAP > 0:
+        x = 2 * CAP * tl.sigmoid(x * (2 / CAP)) - CAP
+    return x
+
+
+@triton.jit
 def _read(
-    row: tl.tensor, start: tl.tensor, banned: tl.tensor, VOCAB: tl.constexpr, GROUPS: tl.constexpr
+    row: tl.tensor,
+    start: tl.tensor,
+    banned: tl.tensor,
+    CAP: tl.constexpr,
+    VOCAB: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     ids = start + tl.arange(0, GROUPS)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    x = tl.load(row + ids, ids < VOCAB, 0.0).to(tl.float32)
+    x = capped(tl.load(row + ids, ids < VOCAB, 0.0), CAP)
     return ids, tl.where((ids < VOCAB) & (ids != banned), tl.maximum(x, NEVER), NEVER)
 
 
@@ -29,6 +43,7 @@ def _survey(
     row: tl.tensor,
     banned: tl.tensor,
     sharpness: tl.tensor,
+    CAP: tl.constexpr,
     VOCAB: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
@@ -41,7 +56,7 @@ def _survey(
     mass = tl.zeros([GROUPS], tl.float32)
     moment = tl.zeros([GROUPS], tl.float32)
     for start in tl.range(0, VOCAB, GROUPS * WIDTH, num_stages=3):
-        ids, x = _read(row, start, banned, VOCAB, GROUPS)
+        ids, x = _read(row, start, banned, CAP, VOCAB, GROUPS)
         top = tl.max(x, 1)
         best = tl.where(top > peak, tl.min(tl.where(x == top[:, None], ids, VOCAB), 1), best)
         top = tl.maximum(top, peak)
@@ -71,6 +86,7 @@ def _cut_off(
     highest: tl.tensor,
     sharpness: tl.tensor,
     wanted: tl.tensor,
+    CAP: tl.constexpr,
     VOCAB: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> tl.tensor:
@@ -79,7 +95,7 @@ def _cut_off(
     With a sharpness of 0, every token weighs 1.
     """
     rank = tl.full([], 0, tl.int64)
-    for digit in range(row.dtype.element_ty.primitive_bitwidth // 2):
+    for digit in range(16 if CAP > 0 else row.dtype.element_ty.primitive_bitwidth // 2):
         unit = tl.full([], 1, tl.int64) << (30 - 2 * digit)
         low, middle = _as_float(rank + unit), _as_float(rank + 2 * unit)
         high = _as_float(rank + 3 * unit)
@@ -87,7 +103,7 @@ def _cut_off(
         from_middle = tl.zeros([GROUPS], tl.float32)
         from_high = tl.zeros([GROUPS], tl.float32)
         for start in tl.range(0, VOCAB, GROUPS * WIDTH, num_stages=3):
-            _, x = _read(row, start, banned, VOCAB, GROUPS)
+            _, x = _read(row, start, banned, CAP, VOCAB, GROUPS)
             weight = tl.exp((x - highest) * sharpness)
             from_low += tl.sum(tl.where(x >= low, weight, 0.0), 1)
             from_middle += tl.sum(tl.where(x >= middle, weight, 0.0), 1)
@@ -113,6 +129,7 @@ def _draw(
     sharpness: tl.tensor,
     cut: tl.tensor,
     key: tl.tensor,
+    CAP: tl.constexpr,
     VOCAB: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
@@ -124,7 +141,7 @@ def _draw(
     mass = tl.zeros([GROUPS], tl.float32)
     moment = tl.zeros([GROUPS], tl.float32)
     for start in range(0, VOCAB, GROUPS * WIDTH):
-        ids, x = _read(row, start, banned, VOCAB, GROUPS)
+        ids, x = _read(row, start, banned, CAP, VOCAB, GROUPS)
         z = tl.where((x >= cut) & (x > NEVER), (x - highest) * sharpness, NEVER)
         bits = _mix(_mix(ids.to(tl.uint32) * 0x9E3779B1 + first) ^ second)
         noisy = z - tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) / 8388608.0))
@@ -148,6 +165,7 @@ def _pick(
     confidences: tl.tensor,
     entropies: tl.tensor,
     banned: tl.tensor,
+    CAP: tl.constexpr,
     VOCAB: tl.constexpr,
     GROUPS: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -157,33 +175,35 @@ def _pick(
     row = logits + at.to(tl.int64) * VOCAB
     temperature = tl.load(temperatures + at)
     sharpness = 1.0 / tl.where(temperature != 0, tl.abs(temperature), 1.0)
-    token, highest, mass, moment = _survey(row, banned, sharpness, VOCAB, GROUPS)
+    token, highest, mass, moment = _survey(row, banned, sharpness, CAP, VOCAB, GROUPS)
     weight = 1.0
     if temperature > 0:
         top_k, top_p, key = tl.load(top_ks + at), tl.load(top_ps + at), keys + 2 * at
         cut = tl.full([], NEVER, tl.float32)
         if top_k > 0:
-            cut = _cut_off(row, banned, highest, 0.0, top_k.to(tl.float32) - 0.5, VOCAB, GROUPS)
+            cut = _cut_off(
+                row, banned, highest, 0.0, top_k.to(tl.float32) - 0.5, CAP, VOCAB, GROUPS
+            )
             if top_p < 1:
                 token, mass, moment = _draw(
-                    row, banned, highest, sharpness, cut, key, VOCAB, GROUPS
+                    row, banned, highest, sharpness, cut, key, CAP, VOCAB, GROUPS
                 )
         if top_p < 1:
-            nucleus = _cut_off(row, banned, highest, sharpness, top_p * mass, VOCAB, GROUPS)
+            nucleus = _cut_off(row, banned, highest, sharpness, top_p * mass, CAP, VOCAB, GROUPS)
             cut = tl.maximum(cut, nucleus)
-        token, mass, moment = _draw(row, banned, highest, sharpness, cut, key, VOCAB, GROUPS)
-        weight = tl.exp((tl.load(row + token).to(tl.float32) - highest) * sharpness)
+        token, mass, moment = _draw(row, banned, highest, sharpness, cut, key, CAP, VOCAB, GROUPS)
+        weight = tl.exp((capped(tl.load(row + token), CAP) - highest) * sharpness)
     tl.store(tokens + at, token)
     tl.store(confidences + at, weight / mass)
     tl.store(entropies + at, tl.log(mass) - moment / mass)
 
 
-def pick(logits: Tensor, sampling: Sampling, banned: int) -> Picks:
+def pick(logits: Tensor, sampling: Sampling, banned: int, cap: float | None = None) -> Picks:
     rows, vocab = logits.shape
     picks = Picks(
         *(logits.new_empty(rows, dtype=t) for t in (torch.int32, torch.float32, torch.float32))
     )
-    _pick[(rows,)](logits, *sampling, *picks, banned, vocab, **_options(logits))
+    _pick[(rows,)](logits, *sampling, *picks, banned, cap or 0.0, vocab, **_options(logits))
     return picks
 
 
@@ -203,7 +223,7 @@ def _rank(
     row, token = logits + at.to(tl.int64) * VOCAB, tl.load(tokens + at)
     tl.store(row + token, NEVER)
     tl.debug_barrier()
-    second, _, mass, _ = _survey(row, banned, 1.0, VOCAB, GROUPS)
+    second, _, mass, _ = _survey(row, banned, 1.0, 0.0, VOCAB, GROUPS)
     bits = tl.where(column == 2, tl.load(confidences + at), 1 / mass).to(tl.int32, bitcast=True)
     tl.store(
         out + 4 * at + column, tl.where(column < 2, tl.where(column == 0, token, second), bits)

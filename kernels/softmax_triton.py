@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels.launch import begin, ceil_div, chained, power_of_two
+from kernels.pick import Picks
+from kernels.pick_triton import capped
 
-STRETCH = 8192  # columns for one program
-NEVER = tl.constexpr(-1e30)  # finite, so that it can be subtracted from itself
+STRETCH = 4096  # columns for one program
 
 
 @triton.jit
@@ -23,9 +24,7 @@ def _cap_logits(
 ) -> None:
     begin(CHAINED)
     row, at = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(raw + row * VOCAB + at, at < VOCAB, 0.0).to(tl.float32)
-    if CAP > 0:
-        x = 2 * CAP * tl.sigmoid(x * (2 / CAP)) - CAP
+    x = capped(tl.load(raw + row * VOCAB + at, at < VOCAB, 0.0), CAP)
     tl.store(out + row * WIDTH + at, tl.where(at < VOCAB, x, -float("inf")), at < WIDTH)
 
 
@@ -39,49 +38,34 @@ def cap_logits(raw: Tensor, cap: float | None, spare: int) -> Tensor:
 
 
 @triton.jit
-def _softmax(
+def _probabilities(
     logits: tl.tensor,
     temperatures: tl.tensor,
-    log_sums: tl.tensor,
-    out: tl.tensor,  # None to write each stretch's log-sum-exp, which the next launch reads
+    tokens: tl.tensor,
+    confidences: tl.tensor,
+    out: tl.tensor,
+    CAP: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    BLOCK_S: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     begin(CHAINED)
-    row, stretch, stretches = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.num_programs(0)
-    at = stretch * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(logits + row * WIDTH + at, at < COLUMNS, -float("inf"))
-    x = tl.maximum(x * (1 / tl.load(temperatures + row)), NEVER)
-    if out is None:
-        tl.store(log_sums + row * stretches + stretch, _log_sum_exp(x))
-    else:
-        every = tl.arange(0, BLOCK_S)
-        whole = _log_sum_exp(tl.load(log_sums + row * stretches + every, every < stretches, NEVER))
-        tl.store(out + row * COLUMNS + at, tl.exp(x - whole), at < COLUMNS)
+    row, at = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = capped(tl.load(logits + row * WIDTH + at, at < COLUMNS, 0.0), CAP)
+    best = capped(tl.load(logits + row * WIDTH + tl.load(tokens + row)), CAP)
+    weight = tl.exp(tl.minimum(x - best, 0.0) * (1 / tl.load(temperatures + row)))
+    tl.store(out + row * COLUMNS + at, weight * tl.load(confidences + row), at < COLUMNS)
 
 
-@triton.jit
-def _log_sum_exp(x: tl.tensor) -> tl.tensor:
-    peak = tl.max(x)
-    return peak + tl.log(tl.sum(tl.exp(x - peak)))
-
-
-def probabilities(logits: Tensor, temperatures: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
-    (rows, width), block = logits.shape, min(STRETCH, power_of_two(columns))
-    stretches, out = ceil_div(columns, block), logits.new_empty(len(logits), columns, dtype=dtype)
-    log_sums, sizes = logits.new_empty(rows, stretches), (width, columns, block)
-    for target in (None, out):
-        _softmax[(stretches, rows)](
-            logits,
-            temperatures,
-            log_sums,
-            target,
-            *sizes,
-            power_of_two(stretches),
-            num_warps=8,
-            **chained(out.device),
-        )
-    return out
+def probabilities(
+    logits: Tensor, cap: float | None, temperatures: Tensor, likeliest: Picks, out: Tensor
+) -> None:
+    (rows, columns), given = (
+        out.shape,
+        (logits, temperatures, likeliest.token, likeliest.confidence),
+    )
+    block = min(STRETCH, power_of_two(columns))
+    _probabilities[(ceil_div(columns, block), rows)](
+        *given, out, cap or 0.0, logits.shape[1], columns, block, **chained(out.device)
+    )

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kernels import experts, fill, linear, norm, pick, rope, softmax
 from kernels.fill import Rules
 from kernels.invariant import by_tiles
 from kernels.linear import Weight
-from kernels.pick import Picks, Sampling
+from kernels.pick import Picks
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ class Kernels:
     rope_store: Callable[..., Tensor]
     experts: Callable[..., Tensor]
     cap_logits: Callable[[Tensor, float | None, int], Tensor]
-    probabilities: Callable[[Tensor, Tensor, int, torch.dtype], Tensor]
-    pick: Callable[[Tensor, Sampling, int], Picks]
+    probabilities: Callable[[Tensor, float | None, Tensor, Picks, Tensor], None]
+    pick: Callable[..., Picks]
     rank: Callable[[Tensor, Picks, int, Tensor], None]
     fill: Callable[[Tensor, Tensor, Picks, Rules, Tensor], None]
 

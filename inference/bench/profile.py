@@ -7,7 +7,6 @@ from torch.profiler import ProfilerActivity, profile
 
 from inference.bench.workloads import GREEDY, Figures, for_model, random_prompts
 from inference.engine import Engine
-from inference.errors import InvalidInput
 from inference.results import Phase
 
 PASSES = 24
@@ -23,21 +22,19 @@ ROWS = {
     "flashinfer": "attention",
     "_rope_store": "qk_norm_rope_kv_write",
     "_add_norm": "residual_and_norm",
+    "_sandwich_norm": "residual_and_norm",
     "_gate": "activation",
     "_quantize": "quantising",
     "_pick": "token_choice",
     "_rank": "token_choice",
     "_fill": "token_choice",
+    "_probabilities": "token_choice",
     **dict.fromkeys(("nvjet", "gemm", "cutlass", "cublas", "_linear"), "dense_products_and_head"),
 }
 
 
 def profile_passes(engine: Engine, requests: int, prompt_tokens: int) -> Figures:
     """Returns each kind of kernel's mean milliseconds in a denoising pass. GPU only."""
-    if "renoising" in engine.checkpoint.spec.algorithms:
-        raise InvalidInput(
-            "workloads", "profile finds passes by a kernel that renoising never runs"
-        )
     decoding = for_model(engine, GREEDY, (PASSES + 32) * engine.limits.block_size)
     prompts = random_prompts(engine, requests, prompt_tokens, 5 * 10**6)
     running = [engine.submit(prompt, decoding) for prompt in prompts]
@@ -53,7 +50,8 @@ def profile_passes(engine: Engine, requests: int, prompt_tokens: int) -> Figures
 
     events = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.end)
-    ends = [at for at, event in enumerate(events) if event.name == "_fill"]
+    last = "Memcpy DtoH" if "renoising" in engine.checkpoint.spec.algorithms else "_fill"
+    ends = [at for at, event in enumerate(events) if event.name.startswith(last)]
     # A chained kernel starts early and waits, so each is charged from the end of the one before.
     totals: Counter[str] = Counter()
     for at in range(ends[0] + 1, ends[-1] + 1):

@@ -76,6 +76,11 @@ class SamplingPlan:
     pick_rows: Ints  # [lanes, block size]: each position's place in `hidden_rows`
     rules: BlockRules
 
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        """All that the device needs of it."""
+        return [self.hidden_rows, self.targets.before, self.pick_rows, *self.sampling, *self.rules]
+
 
 def _settings(decoding: Decoding, block_size: int) -> dict[str, Any]:
     """Translates an algorithm into the parameters of the one rule in `kernels.fill`."""

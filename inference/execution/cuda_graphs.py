@@ -29,6 +29,17 @@ def graph_sizes(block_size: int, most_blocks: int) -> list[int]:
     return sorted(sizes)
 
 
+def record(work: Callable[[], None], memory: tuple[int, int]) -> torch.cuda.CUDAGraph:
+    """Captures `work`, whose kernels must have been compiled. Other threads may use the GPU."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(memory, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    try:
+        work()
+    finally:
+        graph.capture_end()
+    return graph
+
+
 class _Graph:
     """One captured size. It copies its own inputs from pinned memory, so it is one launch."""
 
@@ -57,7 +68,6 @@ class _Graph:
         self._layout = Layout(size, lanes, indices, page_table, hints, **named)
         self._attend = attention.replayable(self._layout)
         self._decoder, self._pool = decoder, pool
-        self._graph = torch.cuda.CUDAGraph()
 
     def capture(self, idle: HostLayout, out: Tensor, memory: tuple[int, int]) -> None:
         """Compiles the kernels in a trial run, then captures the graph.
@@ -69,11 +79,7 @@ class _Graph:
         self._forward(out)
         torch.cuda.current_stream().synchronize()
         self._attend.update(idle)
-        self._graph.capture_begin(memory, capture_error_mode="thread_local")  # type: ignore[arg-type]
-        try:
-            self._forward(out)
-        finally:
-            self._graph.capture_end()
+        self._graph = record(lambda: self._forward(out), memory)
 
     def _forward(self, out: Tensor) -> None:
         self._decoder.kernels.copy(self._inputs, self._pinned)
@@ -110,14 +116,14 @@ class Graphs:
     ) -> None:
         """A pass with drafts has at most `draft_tokens`."""
         unit, memory = decoder.spec.unit, torch.cuda.graph_pool_handle()
-        self._out = decoder.embedding.new_empty(sizes[-1] * unit, decoder.spec.hidden)
+        self.out = decoder.embedding.new_empty(sizes[-1] * unit, decoder.spec.hidden)
         self._sizes = sizes
         self._graphs: list[_Graph] = []
         with_drafts = sizes[: bisect_left(sizes, draft_tokens // unit) + 1] if draft_tokens else []
         # The largest first, so that the others fit in the memory that it leaves behind.
         for done, size in enumerate(reversed(sizes), 1):
             graph = _Graph(size, decoder, attention, page_table, pool, hints, size in with_drafts)
-            graph.capture(idle, self._out, memory)
+            graph.capture(idle, self.out, memory)
             self._graphs.insert(0, graph)
             progress(done)
 
@@ -126,4 +132,4 @@ class Graphs:
 
     def forward(self, pass_input: PassInput) -> Tensor:
         self._graphs[bisect_left(self._sizes, len(pass_input.ids))].replay(pass_input)
-        return self._out
+        return self.out

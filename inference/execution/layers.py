@@ -20,6 +20,8 @@ from kernels.host import HostLayout, Ints
 from kernels.layout import Layout
 from kernels.linear import FP8
 
+Report = Callable[[int], None]  # hears how many graphs have been captured
+
 
 class Layers:
     hints: Tensor | None = None  # for a pass's layout, if the model is self-conditioned
@@ -61,7 +63,8 @@ class Layers:
         self._pool = self._network.split_pool(pool)
         return pool
 
-    def capture(self, sizes: list[int], draft_tokens: int, progress: Callable[[int], None]) -> None:
+    def capture(self, sizes: list[int], draft_tokens: int, progress: Report) -> Tensor:
+        """Returns the tensor that `forward` will return from any of the graphs."""
         nothing, attention = np.zeros(0, np.int32), self._attention.in_graphs
         assert attention is not None
         self._graphs = Graphs(
@@ -75,6 +78,7 @@ class Layers:
             self.hints,
             draft_tokens,
         )
+        return self._graphs.out
 
     def set_pages(self, lanes: Ints, slots: Ints) -> None:
         """Uploads the first columns of some rows of the page table."""
@@ -124,10 +128,11 @@ class MirroredLayers(Layers):
         results(self._group.ask("make_pool", slots))
         return super().make_pool(slots)
 
-    def capture(self, sizes: list[int], draft_tokens: int, progress: Callable[[int], None]) -> None:
+    def capture(self, sizes: list[int], draft_tokens: int, progress: Report) -> Tensor:
         captured = self._group.ask("capture", sizes, draft_tokens)
-        super().capture(sizes, draft_tokens, progress)
+        hidden = super().capture(sizes, draft_tokens, progress)
         results(captured)
+        return hidden
 
     def set_pages(self, lanes: Ints, slots: Ints) -> None:
         self._group.tell("set_pages", lanes, slots)

@@ -12,7 +12,7 @@ from torch import Tensor
 from inference.decoding.denoise import Denoiser, SamplingPlan
 from inference.decoding.extras import Extras
 from inference.decoding.plans import ExtrasPlan
-from inference.execution.layers import Layers
+from inference.execution.layers import Layers, Report
 from inference.execution.sampling import Sampler
 from inference.models.network import Network
 from inference.scheduling.lanes import Flags, Lanes, PassInput, Spans
@@ -50,6 +50,10 @@ class Runner:
         with layers.on_stream():
             self._sampler = sampler(decoder, lanes, tuned, pass_tokens)
         layers.hints = self._sampler.hints
+
+    def capture(self, sizes: list[int], progress: Report) -> None:
+        """Captures the graphs of the layers, for passes of `sizes` blocks, and of the sampler."""
+        self._sampler.capture(self.layers.capture(sizes, self.denoiser.draft_tokens, progress))
 
     def send_pages(self) -> None:
         """Uploads the rows of the page table that have changed."""

@@ -13,6 +13,7 @@ from inference.decoding.renoising import Draws, RenoisingPlan
 from inference.decoding.speculation import SpeculativePlan
 from inference.execution.cuda_graphs import MOST_TOKENS
 from inference.execution.logits import CERTAIN, FLOAT_ROWS, LogitProcessor
+from inference.execution.sampling_graphs import SamplingGraphs
 from inference.execution.sizing import PLAIN_HEAD_ROWS, TUNED_HEAD_ROWS
 from inference.execution.staging import Staging
 from inference.models.gemma import Gemma
@@ -27,6 +28,8 @@ from kernels.pick import Picks, Sampling
 class Sampler:
     hints: Tensor | None = None  # for a pass's layout, if the model is self-conditioned
     targets_per_lane = 1
+    # `_pick` may do more in some passes. It has graphs for each of these values of `_further`.
+    variants: tuple[bool, ...] = (False,)
 
     def __init__(self, decoder: Network, lanes: Lanes, tuned: bool, pass_tokens: int) -> None:
         self._decoder, self._banned = decoder, decoder.spec.banned_id
@@ -35,15 +38,28 @@ class Sampler:
         self._inputs, self._extra_inputs = Staging(device, kernels), Staging(device, kernels)
         shape = len(lanes.active) * self.targets_per_lane, decoder.spec.block_size
         self._blocks = torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._further, self._graphs = False, dict[bool, SamplingGraphs]()
+
+    def capture(self, hidden: Tensor) -> None:
+        """Captures graphs for the small passes whose result is `hidden`."""
+        self._graphs.clear()
+        shared = hidden, self._decoder, len(self._blocks), torch.cuda.graph_pool_handle()
+        for variant in self.variants:
+            self._further = variant
+            self._graphs[variant] = SamplingGraphs(self._sample, *shared)
 
     def sample(self, hidden: Tensor, plan: SamplingPlan, extras: ExtrasPlan | None) -> None:
         """Queues the work, and never waits for the device."""
+        arrays, graphs = plan.arrays, self._graphs.get(self._further)
+        if extras or not graphs or not graphs.replay(hidden, arrays):
+            self._sample(hidden, self._inputs.put(arrays), extras)
+
+    def _sample(
+        self, hidden: Tensor, inputs: list[Tensor], extras: ExtrasPlan | None = None
+    ) -> None:
         decoder, kernels = self._decoder, self._decoder.kernels
-        arrays = plan.hidden_rows, plan.targets.before, plan.pick_rows
-        hidden_rows, before, pick_rows, *settings = self._inputs.put(
-            [*arrays, *plan.sampling, *plan.rules]
-        )
-        sampling, rules = settings[: len(plan.sampling)], settings[len(plan.sampling) :]
+        hidden_rows, before, pick_rows, *settings = inputs
+        sampling, rules = settings[: len(Sampling._fields)], settings[len(Sampling._fields) :]
         banned, parts, step = self._banned, [], self._head_rows
         processor = LogitProcessor(extras, self._extra_inputs, kernels, banned) if extras else None
         if processor and processor.needs_floats:
@@ -78,18 +94,18 @@ class SpeculativeSampler(Sampler):
     """Also brings each row's two likeliest tokens to the host, for the next pass's guesses."""
 
     targets_per_lane = 1 + MAX_DRAFTS
+    variants = False, True
 
     def __init__(self, decoder: Network, lanes: Lanes, tuned: bool, pass_tokens: int) -> None:
         super().__init__(decoder, lanes, tuned, pass_tokens)
         # A pass that opens blocks, or carries the next ones, reads a few more rows than its limit.
         rows = 2 * drafts.MOST_TOKENS
         self._ranked = torch.empty(rows, 4, dtype=torch.int32, pin_memory=self._blocks.is_pinned())
-        self._guessing = False
 
     def sample(self, hidden: Tensor, plan: SamplingPlan, extras: ExtrasPlan | None) -> None:
-        self._guessing = False
+        self._further = False
         if isinstance(plan, SpeculativePlan) and plan.guessing:
-            self._guessing = True
+            self._further = True
             plan.ranked.append(self._ranked.numpy()[: len(plan.hidden_rows)])
         super().sample(hidden, plan, extras)
 
@@ -97,7 +113,7 @@ class SpeculativeSampler(Sampler):
         self, logits: Tensor, part: slice, sampling: Sampling, processor: LogitProcessor | None
     ) -> Picks:
         picks = super()._pick(logits, part, sampling, processor)
-        if self._guessing:
+        if self._further:
             out = self._ranked[part.start : part.start + len(logits)]
             self._decoder.kernels.rank(logits, picks, self._banned, out)
         return picks
@@ -106,15 +122,17 @@ class SpeculativeSampler(Sampler):
 class RawSampler(Sampler):
     """Takes a drawn token's confidence from the logits before temperature and filters."""
 
+    variants: tuple[bool, ...] = False, True
+
     def sample(self, hidden: Tensor, plan: SamplingPlan, extras: ExtrasPlan | None) -> None:
-        self._draws = bool(plan.sampling.temperature.any())
+        self._further = bool(plan.sampling.temperature.any())
         super().sample(hidden, plan, extras)
 
     def _pick(
         self, logits: Tensor, part: slice, sampling: Sampling, processor: LogitProcessor | None
     ) -> Picks:
         picks = super()._pick(logits, part, sampling, processor)
-        if not self._draws:
+        if not self._further:
             return picks
         greedy = sampling._replace(temperature=torch.zeros_like(sampling.temperature))
         best = self._decoder.kernels.pick(logits, greedy, self._banned)
@@ -125,6 +143,8 @@ class RawSampler(Sampler):
 
 class EditingSampler(RawSampler):
     """Also finds each pick's runners-up, and keeps DELETE and SPLIT from the other algorithms."""
+
+    variants = ()
 
     def __init__(self, decoder: Network, lanes: Lanes, tuned: bool, pass_tokens: int) -> None:
         super().__init__(decoder, lanes, tuned, pass_tokens)
@@ -158,9 +178,11 @@ class EditingSampler(RawSampler):
 class RenoisingSampler(Sampler):
     """Brings every position's draw to the host, and keeps its expected embedding on the device."""
 
+    variants = ()
+
     def __init__(self, decoder: Network, lanes: Lanes, tuned: bool, pass_tokens: int) -> None:
         super().__init__(decoder, lanes, tuned, pass_tokens)
-        self._lanes, self._head_rows = lanes, min(self._head_rows, FLOAT_ROWS)
+        self._lanes, self._head_rows = lanes, min(self._head_rows, 2 * FLOAT_ROWS)
         # Besides its share of the prompts, a lane has at most three blocks in a pass.
         tokens = pass_tokens + 3 * len(lanes.active) * decoder.spec.block_size
         self.hints = decoder.embedding.new_zeros(max(tokens, MOST_TOKENS), decoder.spec.hidden)
@@ -181,23 +203,30 @@ class RenoisingSampler(Sampler):
             [plan.hidden_rows, plan.schedule, *plan.sampling]
         )
         processor = LogitProcessor(extras, self._extra_inputs, kernels, banned) if extras else None
-        parts = []
-        for start in range(0, len(rows), self._head_rows):
-            part = slice(start, start + self._head_rows)
-            logits = decoder.logits(hidden.index_select(0, rows[part]))
+        # A processor changes logits, so they must have been capped before it.
+        head, cap = (
+            (decoder.logits, None) if processor else (decoder.uncapped, decoder.spec.logit_cap)
+        )
+        parts, step = [], min(self._head_rows, FLOAT_ROWS) if processor else self._head_rows
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            logits = head(hidden.index_select(0, rows[part]))
             own = Sampling(*(values[part] for values in sampling))
-            if processor or plan.sampling.temperature[part].max() > 0:
-                greedy = own._replace(temperature=-schedule[part])
-                likeliest = self._pick(logits, part, greedy, processor).token
-                drawn = kernels.pick(logits, own, banned)
+            greedy = own._replace(temperature=-schedule[part])
+            if processor:
+                drawn = likeliest = processor.pick(logits, part, greedy)
             else:
-                likeliest = (drawn := kernels.pick(logits, own, banned)).token
-            hint = decoder.hints(logits, schedule[part])
-            parts.append((likeliest, drawn.token, drawn.entropy, hint))
+                drawn = likeliest = kernels.pick(logits, greedy, banned, cap)
+            if plan.sampling.temperature[part].max() > 0:
+                drawn = kernels.pick(logits, own, banned, cap)
+            hint = decoder.hints(logits, cap, schedule[part], likeliest)
+            found = likeliest.token, drawn.token, drawn.entropy.view(torch.int32)
+            parts.append((torch.stack(found, 1), hint))
             del logits
-        *found, hints = map(torch.cat, zip(*parts, strict=True))
+        draws, hints = map(torch.cat, zip(*parts, strict=True))
         for canvas, hint in zip(plan.canvases, hints.split(decoder.spec.block_size), strict=True):
             canvas.hint = hint
-        plan.draws.append(Draws(*(part.to("cpu", non_blocking=True).numpy() for part in found)))
+        best, tokens, entropy = draws.to("cpu", non_blocking=True).numpy().T
+        plan.draws.append(Draws(best, tokens, entropy.view(np.float32)))
         if processor:
             processor.download()

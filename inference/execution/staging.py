@@ -18,7 +18,7 @@ def aligned(words: int) -> int:
     return -(-words // ALIGNMENT) * ALIGNMENT
 
 
-class _Plan(NamedTuple):
+class Places(NamedTuple):
     """Where arrays of certain shapes lie in both buffers."""
 
     on_host: list[NDArray[Any]]
@@ -33,7 +33,7 @@ class Staging:
         self._device, self._copy = device, kernels.copy
         self._host = self._packed = torch.empty(0, dtype=torch.int32)
         self._read = torch.cuda.Event() if device.type == "cuda" else None
-        self._plans: dict[object, _Plan] = {}
+        self._plans: dict[object, Places] = {}
 
     def put(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
         """Returns the arrays as device tensors: floats as float32, and all else as int32.
@@ -52,7 +52,7 @@ class Staging:
             self._read.record()
         return plan.on_device
 
-    def _plan(self, arrays: Sequence[NDArray[Any]]) -> _Plan:
+    def _plan(self, arrays: Sequence[NDArray[Any]]) -> Places:
         total = sum(aligned(array.size) for array in arrays)
         if total >= len(self._host):
             pinned = self._read is not None
@@ -61,15 +61,20 @@ class Staging:
             self._plans.clear()
         if len(self._plans) == MOST_PLANS:
             self._plans.clear()
-        plan, start = _Plan([], [], (self._packed[:total], self._host[:total])), 0
-        words, floats = self._host.numpy(), self._packed.view(torch.float32)
-        for array in arrays:
-            own = slice(start, start + array.size)
-            plan.on_host.append(words[own].view(_type(array)).reshape(array.shape))
-            part = (floats if array.dtype.kind == "f" else self._packed)[own]
-            plan.on_device.append(part if array.ndim == 1 else part.view(array.shape))
-            start += aligned(array.size)
-        return plan
+        return lay_out(arrays, self._host, self._packed)
+
+
+def lay_out(arrays: Sequence[NDArray[Any]], host: Tensor, device: Tensor) -> Places:
+    """Gives each array an aligned place in two int32 buffers. Floats are float32 there."""
+    on_host, on_device, start = [], [], 0
+    words, floats = host.numpy(), device.view(torch.float32)
+    for array in arrays:
+        own = slice(start, start + array.size)
+        on_host.append(words[own].view(_type(array)).reshape(array.shape))
+        part = (floats if array.dtype.kind == "f" else device)[own]
+        on_device.append(part if array.ndim == 1 else part.view(array.shape))
+        start += aligned(array.size)
+    return Places(on_host, on_device, (device[:start], host[:start]))
 
 
 def _type(array: NDArray[Any]) -> type[np.generic]:

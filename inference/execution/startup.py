@@ -78,8 +78,7 @@ class Setup:
             pool = layers.make_pool(slots)
             self._report(progress, 1)
             if self._sizes:
-                drafts = self.runner.denoiser.draft_tokens
-                layers.capture(self._sizes, drafts, lambda done: self._report(progress, done + 1))
+                self.runner.capture(self._sizes, lambda done: self._report(progress, done + 1))
         return pool
 
     def _report(self, progress: Progress | None, done: int) -> None:

@@ -14,7 +14,7 @@ from inference.scheduling.request import PartialBlock, Request
 from inference.text.detokenizer import TextStream
 from kernels.host import BLANK
 
-HEAD_VARIANTS = (16, 32, 64)  # rows; the head is in no graph, and has a kernel for each
+HEAD_VARIANTS = (16, 32, 64)  # rows; the head may be in no graph, and has a kernel for each
 
 
 class WarmUp(NamedTuple):

@@ -15,6 +15,7 @@ from kernels.experts import Mixture
 from kernels.host import Role
 from kernels.layout import Attend, Layout, TokenAttend
 from kernels.linear import Weight
+from kernels.pick import Picks
 from kernels.rope import Values
 from kernels.suite import Kernels
 
@@ -82,17 +83,21 @@ class Gemma(Network):
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        raw = self.kernels.linear(hidden, self.head)
-        return self.kernels.cap_logits(raw, self.spec.logit_cap, SPARE_COLUMNS)
+        return self.kernels.cap_logits(self.uncapped(hidden), self.spec.logit_cap, SPARE_COLUMNS)
+
+    def uncapped(self, hidden: Tensor) -> Tensor:
+        """Returns logits for kernels that cap them as they read, which moves far fewer bytes."""
+        return self.kernels.linear(hidden, self.head)
 
     def mixtures(self) -> list[Mixture]:
         return [layer.mixture for layer in self.layers]
 
-    def hints(self, logits: Tensor, temperatures: Tensor) -> Tensor:
+    def hints(
+        self, logits: Tensor, cap: float | None, temperatures: Tensor, likeliest: Picks
+    ) -> Tensor:
         """Returns the expected embedding of each row, which the next pass is conditioned on."""
-        probabilities = self.kernels.probabilities(
-            logits, temperatures, self.spec.vocab_size, self.dtype
-        )
+        probabilities = self.embedding.new_empty(len(logits), self.spec.vocab_size)
+        self.kernels.probabilities(logits, cap, temperatures, likeliest, probabilities)
         return probabilities @ self.embedding * self._embedding_scale
 
     def _attention(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from kernels import fill, fill_triton, pick, pick_triton
+from kernels import fill, fill_triton, pick, pick_triton, softmax
 from kernels import logits as ops
 from kernels.fill import Rules
 from kernels.host import BLANK, UNREAD, Order
@@ -46,6 +46,16 @@ def test_the_fused_pick_draws_the_same_tokens_as_the_plain_one(vocab, repeats):
     assert 7 not in expected.token
     torch.testing.assert_close(actual.confidence, expected.confidence, atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(actual.entropy, expected.entropy, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("vocab", [200, on_gpu(262144)])
+@pytest.mark.parametrize("kernel", [pick.pick, pick_triton.pick])
+def test_a_pick_that_caps_as_it_reads_equals_one_from_capped_logits(kernel, vocab):
+    raw, settings = randn(len(SAMPLERS), vocab, scale=12), sampling(SAMPLERS)
+    expected = pick.pick(softmax.cap_logits(raw, 30.0, 16), settings, vocab)
+    actual = kernel(raw, settings, vocab, 30.0)
+    assert torch.equal(actual.token, expected.token)
+    torch.testing.assert_close(actual[1:], expected[1:], atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("allowed", [1, 2, 60])

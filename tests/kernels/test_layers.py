@@ -6,6 +6,7 @@ from kernels import (
     linear_triton,
     norm,
     norm_triton,
+    pick,
     quantize_triton,
     rope,
     rope_triton,
@@ -59,8 +60,12 @@ def test_fused_logits_are_capped_and_turned_into_probabilities(cap):
     raw, temperatures = randn(2, 20000, scale=9), torch.tensor([0.5, 1.3], device=DEVICE)
     logits, expected = softmax_triton.cap_logits(raw, cap, 16), softmax.cap_logits(raw, cap, 16)
     torch.testing.assert_close(logits, expected, rtol=1e-5, atol=2e-5)
-    actual = softmax_triton.probabilities(logits, temperatures, 20000, DTYPE)
-    assert error(actual, softmax.probabilities(logits, temperatures, 20000, DTYPE)) < TOLERANCE
+    wanted = (expected[:, :20000] / temperatures[:, None]).softmax(-1)
+    likeliest = pick.pick(raw, pick.Sampling(*[-temperatures] * 4), 20000, cap)
+    for kernels in (softmax, softmax_triton):
+        for given in ((raw, cap), (logits, None)):
+            kernels.probabilities(*given, temperatures, likeliest, out := torch.empty_like(raw))
+            assert error(out, wanted) < TOLERANCE
 
 
 @pytest.mark.parametrize(

@@ -28,11 +28,13 @@ def first_logits(name, prompts, **settings):
     engine, decoder = open_engine(name, **settings)
     head, seen = decoder.logits, []
     decoder.logits = lambda hidden: seen.append(head(hidden)) or seen[-1]
+    # Log-probabilities keep the head out of the graphs, where nothing could record it.
+    decoding = Decoding(max_new_tokens=1, algorithm="static", steps=1, logprobs=0)
     with engine:
         firsts = []
         for prompt in prompts or random_prompts(engine, 12, 300, 0):
             seen.clear()
-            engine.generate([prompt], Decoding(max_new_tokens=1, algorithm="static", steps=1))
+            engine.generate([prompt], decoding)
             firsts.append(seen[0].float())
         return torch.cat(firsts)
 
