@@ -267,7 +267,8 @@ def attend(
         **chained(q.device),
     )
     if log_sums is not None:
-        together = max(1, 16 // tiling.splits)
+        # A model with short heads has small products, which start early on any core left free.
+        together = (64 if dim <= 64 else 16) // tiling.splits
         _merge[(ceil_div(tokens * heads, together),)](
             parts,
             log_sums,

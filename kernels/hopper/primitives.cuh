@@ -7,7 +7,7 @@ using u64 = unsigned long long;
 using bf16 = unsigned short;
 
 constexpr u32 WARP = 0xffffffff;
-constexpr int SHARED_BYTES = 227 * 1024;   // that a block has
+constexpr int SHARED_BYTES = 227 * 1024;   // that a block may have
 constexpr int ROW_BYTES = 128;             // of a swizzled row
 constexpr int ATOM_BYTES = 8 * ROW_BYTES;  // the rows that are swizzled together
 
@@ -26,6 +26,12 @@ INLINE int lane_id() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that the result is the same in all of a warp.
 INLINE int warp_id() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
+
+INLINE u32 shared_bytes() {
+  u32 bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return bytes;
+}
 
 INLINE void let_later_kernels_start() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

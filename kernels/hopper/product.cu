@@ -371,7 +371,7 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
            const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char memory[];
   u32 stage_bytes = WEIGHT_BYTES + p.width * ROW_BYTES;
-  int room = (SHARED_BYTES - sizeof(Shared)) / 16 * 16, warp = warp_id();
+  int room = (shared_bytes() - sizeof(Shared)) / 16 * 16, warp = warp_id();
   Shared& shared = *(Shared*)(memory + room);
   Stages stages{{shared.stages, min(MOST_STAGES, int(room / stage_bytes))},
                 address(memory),

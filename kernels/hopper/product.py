@@ -17,6 +17,9 @@ from kernels.quantize_triton import operands
 from kernels.route_triton import Queues
 
 PROBLEM = "9P6i"  # the layout of its struct
+# Of shared memory, left by the narrowest tiles. The product can then start to fetch its weights on
+# a core where a norm still runs.
+SPARE_BYTES = 8 * 1024
 
 
 class Activation(IntEnum):
@@ -131,7 +134,8 @@ def product(
     pointers = rows, values, x_scales, w_scales, out, *(queues or NO_QUEUES)
     sizes = parts, tokens, outputs, row_bytes, tiling.width, tiling.splits
     kernels = _kernels(w_scales is not None, activation, w.shape[0] if queues else 0, x.device)
-    kernels[shape].launch(blocks, (weights, by_token), pointers, sizes)
+    spare = SPARE_BYTES * (shape.consumers == 1)
+    kernels[shape].launch(blocks, (weights, by_token), pointers, sizes, spare_bytes=spare)
     return out
 
 

@@ -84,25 +84,26 @@ class Kernel:
         tensors: Sequence[Tensor | None],
         numbers: Sequence[float],
         chained: bool = True,
+        spare_bytes: int = 0,
     ) -> None:
         """Queues it on the current stream. The struct has pointers to `tensors`, then `numbers`."""
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         problem = ctypes.create_string_buffer(self._code.problem.pack(*pointers, *numbers))
         parameters = PARAMETERS(maps[0].getPtr(), maps[1].getPtr(), ctypes.addressof(problem))
         stream = triton.runtime.driver.active.get_current_stream(self._device)
-        config = _config(blocks, self._threads, stream, chained)
+        config = _config(blocks, self._threads, SHARED_BYTES - spare_bytes, stream, chained)
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(parameters), 0))
 
 
 @lru_cache(maxsize=4096)
-def _config(blocks: int, threads: int, stream: int, chained: bool) -> Any:
+def _config(blocks: int, threads: int, shared_bytes: int, stream: int, chained: bool) -> Any:
     chaining = driver.CUlaunchAttribute()
     chaining.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     chaining.value.programmaticStreamSerializationAllowed = 1
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream = SHARED_BYTES, driver.CUstream(stream)
+    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
     config.attrs, config.numAttrs = [chaining], int(chained)
     return config
 
