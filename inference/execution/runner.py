@@ -68,9 +68,9 @@ class Runner:
         """Starts a pass. The previous one must have been waited for."""
         if self._stream is None:
             return self._defer(pass_input)
-        started, ended = next(self._events)
+        extended, (started, ended) = self._complete(pass_input), next(self._events)
         started.record(self._stream)
-        hidden = self.forward(self._complete(pass_input))
+        hidden = self.forward(extended)
         spans = self.lanes.launched(pass_input)
         plan = self.denoiser.begin(spans)
         extras = self.extras.plan(plan) if plan else None  # computes masks while the layers run
