@@ -159,6 +159,8 @@ def test_the_worker_checks_prompts_when_web_cannot_read_the_model(api, add_model
     folder = shutil.copytree(CHECKPOINTS / "sdar", tmp_path / "model")
     model = add_model(source=str(folder))
     shutil.rmtree(folder)
+    # Web may have read it ahead. It reads a new version again, while the engine stays loaded.
+    api.ok("PATCH", f"/api/policies/{model}", {"eviction_policy": "fifo"})
     assert api.run(model, **options_of(CASES[0]))["text"] == CASES[0]["output_text"]
     job = api.wait(api.submit(model, max_tokens=CONTEXT))
     assert (job["status"], job["error"]["code"]) == ("failed", "context_length_exceeded")
