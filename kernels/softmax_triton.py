@@ -61,10 +61,8 @@ def _probabilities(
 def probabilities(
     logits: Tensor, cap: float | None, temperatures: Tensor, likeliest: Picks, out: Tensor
 ) -> None:
-    (rows, columns), given = (
-        out.shape,
-        (logits, temperatures, likeliest.token, likeliest.confidence),
-    )
+    rows, columns = out.shape
+    given = logits, temperatures, likeliest.token, likeliest.confidence
     block = min(STRETCH, power_of_two(columns))
     _probabilities[(ceil_div(columns, block), rows)](
         *given, out, cap or 0.0, logits.shape[1], columns, block, **chained(out.device)

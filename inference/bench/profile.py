@@ -50,6 +50,7 @@ def profile_passes(engine: Engine, requests: int, prompt_tokens: int) -> Figures
 
     events = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.end)
+    # Renoising fills its blocks on the host, so its pass ends with the one copy of its draws.
     last = "Memcpy DtoH" if "renoising" in engine.checkpoint.spec.algorithms else "_fill"
     ends = [at for at, event in enumerate(events) if event.name.startswith(last)]
     # A chained kernel starts early and waits, so each is charged from the end of the one before.

@@ -182,6 +182,7 @@ class RenoisingSampler(Sampler):
 
     def __init__(self, decoder: Network, lanes: Lanes, tuned: bool, pass_tokens: int) -> None:
         super().__init__(decoder, lanes, tuned, pass_tokens)
+        # Uncapped logits are in bfloat16, so twice the rows fit.
         self._lanes, self._head_rows = lanes, min(self._head_rows, 2 * FLOAT_ROWS)
         # Besides its share of the prompts, a lane has at most three blocks in a pass.
         tokens = pass_tokens + 3 * len(lanes.active) * decoder.spec.block_size

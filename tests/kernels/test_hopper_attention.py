@@ -39,9 +39,7 @@ def test_a_token_sees_from_its_window_to_the_end_of_its_block(shape, window, kv_
     assert error(actual[: len(expected)], expected) < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    "block", [5, 150, 600]
-)  # all of its tiles are cut into parts, or only some
+@pytest.mark.parametrize("block", [5, 150, 600])
 def test_each_half_of_a_head_of_512_is_summed_by_its_own_warps(block):
     q, kv, layout, _, expected = token_case(block, 32, (16, 2, 512), 0, DTYPE)
     actual = attend(q, kv, layout, {}, False, 0, 1.0)
