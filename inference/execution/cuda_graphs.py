@@ -3,10 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from inference.execution.staging import aligned
+from inference.execution.staging import pinned_places
 from inference.models.network import Network
 from inference.scheduling.lanes import PassInput
 from kernels.attention import GraphAttention
@@ -55,15 +56,11 @@ class _Graph:
     ) -> None:
         size = decoder.spec.unit
         optional = SIGHTS * decoder.spec.token_causal + BRANCHES * drafts
-        sizes = [aligned(blocks * size)] + [aligned(blocks)] * (2 + len(optional))
-        self._pinned = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=True)
-        self._inputs = torch.zeros_like(self._pinned, device=decoder.device)
-        on_host = (part.numpy() for part in self._pinned.split(sizes))
-        self._ids, self._lanes, self._indices, *rest = on_host
+        lengths = [blocks * size] + [blocks] * (2 + len(optional))
+        self._inputs = pinned_places([np.zeros(n, np.int32) for n in lengths], decoder.device)
+        self._ids, self._lanes, self._indices, *rest = self._inputs.on_host
         self._optional = dict(zip(optional, rest, strict=True))
-        ids, *by_block = self._inputs.split(sizes)
-        lanes, indices, *others = (part[:blocks] for part in by_block)
-        self._device_ids = ids[: blocks * size]
+        self._device_ids, lanes, indices, *others = self._inputs.on_device
         named = dict(zip(optional, others, strict=True))
         self._layout = Layout(size, lanes, indices, page_table, hints, **named)
         self._attend = attention.replayable(self._layout)
@@ -82,7 +79,7 @@ class _Graph:
         self._graph = record(lambda: self._forward(out), memory)
 
     def _forward(self, out: Tensor) -> None:
-        self._decoder.kernels.copy(self._inputs, self._pinned)
+        self._decoder.kernels.copy(*self._inputs.copied)
         hidden = self._decoder.forward(self._device_ids, self._layout, self._attend, self._pool)
         out[: len(hidden)] = hidden
 

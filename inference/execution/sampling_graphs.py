@@ -13,7 +13,7 @@ from torch import Tensor
 
 from inference.decoding.denoise import BlockRules, RowSettings
 from inference.execution.cuda_graphs import record
-from inference.execution.staging import aligned, lay_out
+from inference.execution.staging import pinned_places
 from inference.models.network import Network
 
 ROW_STEP, MOST_ROWS = 8, 128
@@ -25,10 +25,8 @@ class _Graph:
     """One captured size. It copies its own inputs from pinned memory, so it is one launch."""
 
     def __init__(self, zeros: Arrays, network: Network) -> None:
-        words = sum(aligned(array.size) for array in zeros)
-        pinned = torch.zeros(words, dtype=torch.int32, pin_memory=True)
-        self._words, self._copy = pinned.numpy(), network.kernels.copy
-        self._inputs = lay_out(zeros, pinned, torch.empty_like(pinned, device=network.device))
+        self._inputs, self._copy = pinned_places(zeros, network.device), network.kernels.copy
+        self._words = self._inputs.copied[1].numpy()
 
     def capture(self, sample: Sample, hidden: Tensor, memory: tuple[int, int]) -> None:
         def work() -> None:

@@ -14,7 +14,7 @@ MOST_PLANS = 256  # that are remembered
 ALIGNMENT = 4  # words; Triton compiles a kernel again for a pointer that is not 16-byte aligned
 
 
-def aligned(words: int) -> int:
+def _aligned(words: int) -> int:
     return -(-words // ALIGNMENT) * ALIGNMENT
 
 
@@ -53,7 +53,7 @@ class Staging:
         return plan.on_device
 
     def _plan(self, arrays: Sequence[NDArray[Any]]) -> Places:
-        total = sum(aligned(array.size) for array in arrays)
+        total = sum(_aligned(array.size) for array in arrays)
         if total >= len(self._host):
             pinned = self._read is not None
             self._host = torch.empty(2 * total + 1, dtype=torch.int32, pin_memory=pinned)
@@ -61,10 +61,17 @@ class Staging:
             self._plans.clear()
         if len(self._plans) == MOST_PLANS:
             self._plans.clear()
-        return lay_out(arrays, self._host, self._packed)
+        return _lay_out(arrays, self._host, self._packed)
 
 
-def lay_out(arrays: Sequence[NDArray[Any]], host: Tensor, device: Tensor) -> Places:
+def pinned_places(arrays: Sequence[NDArray[Any]], device: torch.device) -> Places:
+    """Makes zeroed buffers for arrays like these. They never move, as a graph's inputs must not."""
+    words = sum(_aligned(array.size) for array in arrays)
+    host = torch.zeros(words, dtype=torch.int32, pin_memory=True)
+    return _lay_out(arrays, host, torch.zeros_like(host, device=device))
+
+
+def _lay_out(arrays: Sequence[NDArray[Any]], host: Tensor, device: Tensor) -> Places:
     """Gives each array an aligned place in two int32 buffers. Floats are float32 there."""
     on_host, on_device, start = [], [], 0
     words, floats = host.numpy(), device.view(torch.float32)
@@ -73,7 +80,7 @@ def lay_out(arrays: Sequence[NDArray[Any]], host: Tensor, device: Tensor) -> Pla
         on_host.append(words[own].view(_type(array)).reshape(array.shape))
         part = (floats if array.dtype.kind == "f" else device)[own]
         on_device.append(part if array.ndim == 1 else part.view(array.shape))
-        start += aligned(array.size)
+        start += _aligned(array.size)
     return Places(on_host, on_device, (device[:start], host[:start]))
 
 
