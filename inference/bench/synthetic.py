@@ -8,6 +8,7 @@ differ from each other, tokens spread over the experts, and a few positions pass
 import json
 import shutil
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -58,14 +59,7 @@ def _describe(shape: str, folder: Path, config: EngineConfig, layers: int | None
     text = settings.get("text_config", settings)
     text["num_hidden_layers"] = layers or text["num_hidden_layers"]
     (folder / "config.json").write_text(json.dumps(settings, indent=2))
-    sized = EngineConfig(
-        model=folder,
-        block_size=config.block_size,
-        context_length=config.context_length,
-        deterministic=config.deterministic,
-        attention=config.attention,
-    )
-    return open_checkpoint(sized, weights=False)
+    return open_checkpoint(replace(config, model=folder), weights=False)
 
 
 def synthetic_model(config: EngineConfig, layers: int | None = None) -> Model:
