@@ -49,7 +49,7 @@ class Budget:
         self._open = True
 
     def allows(self) -> bool:
-        """Says whether a pass may have drafts. Ask once for each pass that could."""
+        """Says whether a pass may have drafts. Ask once for each pass."""
         self._credit = min(self._credit + ALLOWANCE, self._most)
         self._open = self._credit > (0 if self._open else self._trial)
         return self._open

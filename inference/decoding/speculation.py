@@ -74,6 +74,9 @@ class Speculator(Denoiser):
     def extend(self, pass_input: PassInput) -> PassInput:
         state, host, size = self._lanes, pass_input.layout, self._spec.block_size
         blanks, self._blanks, self._drafts = self._blanks, {}, None
+        if not self.budget.allows():  # first, since a small model's pass feels even the checks
+            state.spare = 0
+            return pass_input
         room = MOST_TOKENS // size - len(host.lanes)
         kinds = int(np.bitwise_or.reduce(self._kinds[host.lanes]))
         if kinds & EXTRAS or not (kinds & EDITS or (kinds & GUESSES and room > 0)):
@@ -81,7 +84,7 @@ class Speculator(Denoiser):
             return pass_input
         [rows] = (host.indices == state.current[host.lanes]).nonzero()
         share = room // max(len(rows), 1) if kinds & GUESSES else 0
-        if not len(rows) or not (share > 0 or kinds & EDITS) or not self.budget.allows():
+        if not len(rows) or not (share > 0 or kinds & EDITS):
             return pass_input
 
         self._guessing, self._drafts = share > 0, []
