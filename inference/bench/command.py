@@ -28,7 +28,7 @@ WORKLOADS = {
     "accuracy": "what FP8 changes in the starter's predictions",
     "schemas": "the starter's tokens a pass on typical JSON schemas",
     "speculation": "the passes and the time that drafts save the starter",
-    "drafts": "what three drafts add to one request's pass",
+    "drafts": "what three drafts add to a pass, and the most that they can lose",
 }
 MODEL_FREE = {"scheduling", "bookkeeping", "accuracy", "schemas", "speculation"}
 ENGINE_FLAGS = (
@@ -161,7 +161,7 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, str, Rows]]:
     if "schemas" in args.workloads:
         yield "starter", "schemas", measure_schemas(base.device)
     if "speculation" in args.workloads:
-        groups, rounds = ((1,), 1) if small else ((1, 4, 12, 48), 7)
+        groups, rounds = ((1,), 1) if small else ((1, 4, 12, 48), 15)
         saving = measure_saving(base, args.requests or groups, args.rounds or rounds)
         yield "starter", "speculation", saving
 

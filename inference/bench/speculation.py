@@ -82,24 +82,45 @@ def _answer(engine: Engine, together: int) -> Figures:
     }
 
 
-def measure_cost(config: EngineConfig, model: Model, prompt_tokens: int) -> list[Figures]:
-    """Times one request's passes without drafts, and with as many as are allowed.
+def measure_cost(
+    config: EngineConfig, model: Model, prompt_tokens: int, groups: Sequence[int], rounds: int
+) -> list[Figures]:
+    """Times passes without drafts, and under two budgets. A row is of the median round.
 
-    The budget counts them as free, or it would stop the guesses of random weights.
+    The open budget counts drafts as free, so one request gets as many as are allowed. The losing
+    one is the model's own, but is told of no saving: the worst that real weights could do.
     """
-    rows = []
-    small = replace(config, max_running_requests=1, cache=CacheConfig(device_tokens=4096))
-    for max_drafts in (0, DRAFTS):
-        with Engine(replace(small, max_drafts=max_drafts), model=model) as engine:
-            set_budget(engine, Budget(row_cost=0, guessing_cost=0))
-            decoding = for_model(engine, replace(GREEDY, threshold=1), prompt_tokens // 4)
-            for prompt in random_prompts(engine, 2, prompt_tokens, 5 * 10**6):  # one warms up
-                [result] = engine.generate([prompt], decoding)
-        rows.append(
-            {
-                "max_drafts": max_drafts,
-                "pass_ms": statistics.median(filter(None, result.denoise_steps_ms)),
-                "with_host_ms": result.stage_ms["denoising"] / max(result.forward_passes - 1, 1),
-            }
-        )
+    cache = CacheConfig(device_tokens=max(4096, 2 * prompt_tokens * max(groups)))
+    small, rows = replace(config, max_running_requests=max(groups), cache=cache), []
+    with (
+        Engine(replace(small, max_drafts=0), model=model) as plain,
+        Engine(replace(small, max_drafts=DRAFTS), model=model) as opened,
+        Engine(replace(small, max_drafts=DRAFTS), model=model) as losing,
+    ):
+        set_budget(opened, Budget(row_cost=0, guessing_cost=0))
+        if isinstance(denoiser := losing._runner.denoiser, Speculator):
+            denoiser.budget.reward = lambda *_, **__: None  # type: ignore[method-assign]
+        collect_and_freeze()  # as a worker does
+        for size in groups:
+            engines = {"none": plain, "losing": losing} | ({"open": opened} if size == 1 else {})
+            turns = [
+                [_time_passes(engine, size, prompt_tokens) for engine in engines.values()]
+                for _ in range(1 + rounds)  # the first warms up, and spends the starting credit
+            ]
+            for budget, own in zip(engines, zip(*turns[1:], strict=True), strict=True):
+                median = sorted(own, key=itemgetter("with_host_ms"))[rounds // 2]
+                rows.append({"requests": size, "budget": budget} | median)
     return rows
+
+
+def _time_passes(engine: Engine, requests: int, prompt_tokens: int) -> Figures:
+    decoding = for_model(engine, replace(GREEDY, threshold=1), prompt_tokens // 4)
+    engine.flush("device")
+    results = engine.generate(random_prompts(engine, requests, prompt_tokens, 5 * 10**6), decoding)
+    timed = sum(max(result.forward_passes - 1, 1) for result in results)
+    return {
+        "max_drafts": engine.config.max_drafts,
+        "pass_ms": statistics.median(ms for r in results for ms in r.denoise_steps_ms if ms),
+        "with_host_ms": sum(result.stage_ms["denoising"] for result in results) / timed,
+        "saved_passes": sum(result.denoise_passes - result.forward_passes for result in results),
+    }

@@ -82,7 +82,8 @@ def run_workloads(
                 count, passes = max(sizes.requests), sizes.new_tokens // 4
                 yield "constraints", measure_constraints(engine, count, sizes.prompt_tokens, passes)
     if "drafts" in chosen:
-        yield "drafts", measure_cost(config, model, sizes.prompt_tokens)
+        repeats = sizes.requests, sizes.rounds or 3
+        yield "drafts", measure_cost(config, model, sizes.prompt_tokens, *repeats)
     if "cache" in chosen:
 
         def make_engine(tiers: CacheConfig) -> Engine:

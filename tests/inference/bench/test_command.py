@@ -59,6 +59,16 @@ def test_the_constraints_workload_keeps_every_request_running_on_random_weights(
     assert all(row["requests"] == 2 and row["tokens_per_pass"] >= 1 for row in rows)
 
 
+def test_the_drafts_workload_compares_no_drafts_with_a_losing_and_an_open_budget(tmp_path):
+    file = tmp_path / "report.json"
+    flags = ["--workloads", "drafts", "--rounds", "1", "--json", str(file)]
+    assert main(["bench", "--device", "cpu", *flags]) == 0
+    rows = json.loads(file.read_text())["tiny"]["drafts"]
+    saved = {(row["requests"], row["budget"]): row["saved_passes"] for row in rows}
+    assert list(saved) == [(1, "none"), (1, "losing"), (1, "open"), (4, "none"), (4, "losing")]
+    assert saved[1, "none"] == 0 <= saved[1, "losing"] < saved[1, "open"]
+
+
 def test_the_bookkeeping_workload_evicts_under_every_policy_and_leaves_no_file(tmp_path):
     file = tmp_path / "report.json"
     flags = ["--workloads", "bookkeeping", "--storage-dir", str(tmp_path), "--json", str(file)]
