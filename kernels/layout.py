@@ -31,7 +31,7 @@ class Layout:
     roles: Tensor | None = None  # [tokens], each a `kernels.host.Role`
     trunks: Tensor | None = None  # [blocks], if the pass may have drafts
     forks: Tensor | None = None  # [blocks]
-    read: Tensor | None = None  # the only blocks whose last hidden states are needed
+    read: Tensor | None = None  # the only tokens whose last hidden states are needed
 
 
 # (q [tokens, heads, dim], one layer's KV) -> [tokens, heads, dim]

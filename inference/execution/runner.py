@@ -12,6 +12,7 @@ from torch import Tensor
 from inference.decoding.denoise import Denoiser, SamplingPlan
 from inference.decoding.extras import Extras
 from inference.decoding.plans import ExtrasPlan
+from inference.execution.cuda_graphs import MOST_TOKENS
 from inference.execution.layers import Layers, Report
 from inference.execution.sampling import Sampler
 from inference.models.network import Network
@@ -97,7 +98,11 @@ class Runner:
         return self.layers.forward(pass_input)
 
     def _complete(self, pass_input: PassInput) -> PassInput:
-        return self.lanes.with_read_blocks(self.denoiser.extend(pass_input))
+        """Adds any drafts. If the pass may be too large for a graph, it also marks its rows."""
+        extended = self.denoiser.extend(pass_input)
+        if extended.prompt_tokens or extended.ids.size > MOST_TOKENS:
+            return extended._replace(read=self.denoiser.rows_to_read(extended))
+        return extended
 
     def _defer(self, pass_input: PassInput) -> Pass:
         """Returns a CPU pass, which runs only when it is waited for.

@@ -39,10 +39,8 @@ class Decoder(Network):
 
         if (read := layout.read) is None:
             return finish(seen, residual)
-        # All KV has been written, so only the blocks that are read go on.
-        seen, blocks = (part.unflatten(0, (-1, layout.block_size)) for part in (seen, residual))
-        hidden = finish(seen[read].flatten(0, 1), blocks[read].flatten(0, 1))
-        blocks[read] = hidden.unflatten(0, (-1, layout.block_size))
+        # All KV has been written, so only the rows that are read go on.
+        residual[read] = finish(seen.index_select(0, read), residual.index_select(0, read))
         return residual
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class PassInput(NamedTuple):
     layout: HostLayout
     ids: Ints  # [blocks, block size], with the mask's id in the blanks
     prompt_tokens: int
-    read: Ints | None = None  # if set, the other blocks only write their KV
+    read: Ints | None = None  # if set, the other rows only write their KV
 
 
 @dataclass(frozen=True)
@@ -204,15 +204,6 @@ class Lanes:
         ids = self.blocks[lanes, indices]
         ids[ids == BLANK] = self._mask_id
         return PassInput(HostLayout(lanes, indices, self.page_table), ids, prompt_tokens)
-
-    def with_read_blocks(self, pass_input: PassInput) -> PassInput:
-        """Marks the blocks of a pass with prompts in it that may predict a token."""
-        if not pass_input.prompt_tokens:
-            return pass_input
-        host, before = pass_input.layout, self._spec.shifted or self._spec.seeded
-        read = host.indices >= self.current[host.lanes] - before
-        read[-1] = True  # so that the last layer still ends in a sum over the ranks
-        return pass_input._replace(read=np.flatnonzero(read).astype(np.int32))
 
     def launched(self, pass_input: PassInput) -> Spans:
         """Records that a pass was launched, and returns what it does for each lane."""
