@@ -48,7 +48,7 @@ class Quantized:
 class Rounded(NamedTuple):
     """Tokens that the kernel which made them has quantised as well."""
 
-    exact: Tensor
+    exact: Tensor  # with no columns, if no product will read it
     fp8: Quantized
 
 
@@ -58,6 +58,12 @@ Rows = Tensor | Rounded
 
 def is_fp8(weight: Weight) -> bool:
     return isinstance(weight, Quantized)
+
+
+def reads_only_fp8(weight: Weight, dtype: torch.dtype) -> bool:
+    """Says whether a tuned product always uses the FP8 matrix units. Others may go to torch."""
+    by_row = isinstance(weight, Quantized) and not weight.grouped
+    return by_row and dtype == torch.bfloat16 and not any(size % 32 for size in weight.shape)
 
 
 def exact(x: Rows) -> Tensor:

@@ -6,17 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernels.linear import Weight
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8: bool = False) -> Tensor:
+def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, *readers: Weight) -> Tensor:
     """Adds x to the residual in place and returns its norm.
 
-    x is [tokens, hidden], or [tokens, parts, hidden] with the parts still to be summed. `fp8` says
-    that an FP8 product comes next, for which a tuned kernel quantises the norm too.
+    x is [tokens, hidden], or [tokens, parts, hidden] with the parts still to be summed. `readers`
+    are the matrices that will multiply it. A tuned kernel writes it in the forms that they need.
     """
     residual += _summed(x)
     return rms_norm(residual, weight, eps)

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernels.launch import begin, chained, power_of_two
-from kernels.linear import Rounded, Rows
+from kernels.linear import Rounded, Rows, Weight, is_fp8, reads_only_fp8
 from kernels.quantize_triton import empty_quantized, quantized
 
 
@@ -53,17 +52,21 @@ def _add_norm(
     total = _add_parts(_row(residual, token, HIDDEN, BLOCK), x, token, PARTS, HIDDEN)
     tl.store(residual + at, total, inside)
     normed = _normed(total, eps, HIDDEN) * gain
-    tl.store(out + at, normed, inside)
+    if out is not None:
+        tl.store(out + at, normed, inside)
     if values is not None:
         narrow, scale = quantized(normed)
         tl.store(values + at, narrow, inside)
         tl.store(scales + token + tl.arange(0, 1), scale)
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8: bool = False) -> Rows:
-    (tokens, hidden), out = residual.shape, torch.empty_like(residual)
-    rounded = empty_quantized(out) if fp8 else None
-    outs = (out, rounded.values, rounded.scales) if rounded else (out, None, None)
+def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, *readers: Weight) -> Rows:
+    (tokens, hidden), fp8 = residual.shape, any(map(is_fp8, readers))
+    only_fp8 = fp8 and all(reads_only_fp8(matrix, residual.dtype) for matrix in readers)
+    out = residual.new_empty(tokens, 0 if only_fp8 else hidden)
+    rounded = empty_quantized(residual) if fp8 else None
+    narrow = (rounded.values, rounded.scales) if rounded else (None, None)
+    outs = None if only_fp8 else out, *narrow
     _add_norm[(tokens,)](x, residual, weight, *outs, eps, _parts(x), hidden, **_options(residual))
     return Rounded(out, rounded) if rounded else out
 

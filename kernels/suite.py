@@ -25,7 +25,7 @@ class Kernels:
     linear: Callable[..., Tensor]
     partial_linear: Callable[..., Tensor]  # for add_norm, which sums any parts
     gated_linear: Callable[..., Tensor]
-    add_norm: Callable[..., Any]  # a tensor, or if asked for FP8, what only products can read
+    add_norm: Callable[..., Any]  # a tensor, or for FP8 readers, what only products can read
     sandwich_norm: Callable[..., Tensor]
     rope_store: Callable[..., Tensor]
     experts: Callable[..., Tensor]

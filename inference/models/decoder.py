@@ -11,7 +11,6 @@ from inference.models.spec import ModelSpec
 from inference.models.weights import Experts, Layer, WeightReader
 from kernels.experts import Mixture
 from kernels.layout import Attend, Layout
-from kernels.linear import is_fp8
 from kernels.suite import Kernels
 
 
@@ -60,7 +59,7 @@ class Decoder(Network):
     ) -> Tensor:
         """Adds the previous layer's result to the residual, stores K and V, and returns Q."""
         kernels, eps = self.kernels, self.spec.norm_eps
-        normed = kernels.add_norm(x, residual, layer.input_norm, eps, is_fp8(layer.qkv))
+        normed = kernels.add_norm(x, residual, layer.input_norm, eps, layer.qkv)
         qkv = kernels.linear(normed, layer.qkv, layer.qkv_bias)
         norms = None if layer.q_norm is None else (layer.q_norm, layer.k_norm)
         return kernels.rope_store(qkv, norms, eps, self._rotation, layout, kv, query_gains=gains)
@@ -71,9 +70,10 @@ class Decoder(Network):
         """Adds what attention saw to the residual, and returns the MLP's result."""
         kernels, eps, mlp = self.kernels, self.spec.norm_eps, layer.mlp
         x = self._summed(kernels.partial_linear(seen.flatten(1), layer.out, layer.out_bias))
-        x = kernels.add_norm(x, residual, layer.post_norm, eps, is_fp8(mlp.gate_up))
         if isinstance(mlp, Experts):
+            x = kernels.add_norm(x, residual, layer.post_norm, eps, mlp.router, mlp.gate_up)
             return self._summed(kernels.experts(x, self._mixture(mlp), layout))
+        x = kernels.add_norm(x, residual, layer.post_norm, eps, mlp.gate_up)
         return self._summed(kernels.partial_linear(kernels.gated_linear(x, mlp.gate_up), mlp.down))
 
     def _mixture(self, experts: Experts) -> Mixture:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernels import experts, linear, norm_triton
+from kernels import experts, invariant_triton, linear, linear_triton, norm_triton
 from kernels.hopper import experts as hopper_experts
 from kernels.hopper.linear import Products
 from kernels.hopper.product import DENSE_SHAPES, Activation, Tiling, product
@@ -50,13 +50,15 @@ def test_dense_products_agree_with_torch_whichever_kernel_takes_them(tokens, row
     assert error(products.gated_linear(x, weight), gated) < TOLERANCE
 
 
+@pytest.mark.parametrize("products", [Products(False), linear_triton, invariant_triton])
 @pytest.mark.parametrize("quantize", [linear.quantize, in_groups])
 @pytest.mark.parametrize("tokens", [5, 300])
-def test_a_product_reads_the_fp8_that_the_norm_made(tokens, quantize):
+def test_a_product_reads_the_fp8_that_the_norm_made(tokens, quantize, products):
     weight = quantize(randn(512, 1024))
-    rows = norm_triton.add_norm(randn(tokens, 1024), randn(tokens, 1024), randn(1024), 1e-6, True)
-    actual = Products(invariant=False).linear(rows, weight)
-    assert error(actual, linear.linear(rows.exact.float(), weight)) < 2 * FP8_TOLERANCE
+    x, residual, gain = randn(tokens, 1024), randn(tokens, 1024), randn(1024)
+    normed = norm_triton.add_norm(x, residual.clone(), gain, 1e-6)
+    actual = products.linear(norm_triton.add_norm(x, residual, gain, 1e-6, weight), weight)
+    assert error(actual, linear.linear(normed.float(), weight)) < 2 * FP8_TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["linear", "partial_linear", "gated_linear"])

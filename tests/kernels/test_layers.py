@@ -38,10 +38,20 @@ def test_the_fused_norm_adds_to_the_residual_and_normalises_it(shape):
     assert error(residual, expected_residual) < TOLERANCE
 
 
-def test_the_fused_norm_quantises_its_result_when_asked():
-    rows = norm_triton.add_norm(randn(3, 48), randn(3, 48), randn(48), 1e-6, fp8=True)
+def test_the_fused_norm_quantises_its_result_for_an_fp8_reader():
+    router, weight = randn(4, 64), linear.quantize(randn(32, 64))
+    rows = norm_triton.add_norm(randn(3, 64), randn(3, 64), randn(64), 1e-6, router, weight)
     assert error(rows.fp8.multiplied_out(), rows.exact) < 2 * FP8_STEP
     assert quantize_triton.quantize(rows) is rows.fp8
+
+
+def test_the_fused_norm_writes_only_fp8_if_nothing_else_will_be_read():
+    x, residual, gain = (randn(*shape).bfloat16() for shape in ((3, 64), (3, 64), (64,)))
+    expected = norm.add_norm(x.float(), residual.float(), gain.float(), 1e-6)
+    for weight, columns in ((randn(32, 64), 0), (randn(24, 64), 64)):
+        rows = norm_triton.add_norm(x, residual.clone(), gain, 1e-6, linear.quantize(weight))
+        assert rows.exact.shape == (3, columns)
+        assert error(rows.fp8.multiplied_out(), expected) < 2 * FP8_STEP
 
 
 @pytest.mark.parametrize(("shapes", "norms"), [([(3, 2, 40)], 3), ([(3, 40), (3, 4, 40)], 1)])
