@@ -109,6 +109,9 @@ def _attend(
     horizon = (index + token // BLOCK_SIZE + 1) * BLOCK_SIZE
     dim = tl.arange(0, BLOCK_D)[None, :]
     head = ((first * BLOCK_SIZE + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
+    if forks is not None and not APART:
+        trunk = tl.load(trunks + first + token // BLOCK_SIZE, live, 0)[:, None] * BLOCK_SIZE
+        fork = tl.load(forks + first + token // BLOCK_SIZE, live, 0)[:, None] * BLOCK_SIZE
     begin(CHAINED)
     query = tl.load(q + head[:, None] * DIM + dim, live[:, None] & (dim < DIM), 0.0)
 
@@ -120,9 +123,6 @@ def _attend(
     if WINDOW > 0:
         floor = tl.load(starts + first + token, live, 0) - WINDOW
         lowest = tl.maximum(tl.load(starts + first) - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
-    if forks is not None and not APART:
-        trunk = tl.load(trunks + first + token // BLOCK_SIZE, live, 0)[:, None] * BLOCK_SIZE
-        fork = tl.load(forks + first + token // BLOCK_SIZE, live, 0)[:, None] * BLOCK_SIZE
     share = tl.cdiv(tl.cdiv(length - lowest, splits), BLOCK_N) * BLOCK_N
     end = tl.minimum(length, lowest + (split + 1) * share)
     slots = page_table + lane * table_stride

@@ -52,14 +52,13 @@ class _Graph:
         page_table: Tensor,
         pool: list[Tensor],
         hints: Tensor | None,
-        drafts: bool,
+        forked: bool,
     ) -> None:
         size = decoder.spec.unit
-        optional = SIGHTS * decoder.spec.token_causal + BRANCHES * drafts
+        optional = SIGHTS * decoder.spec.token_causal + BRANCHES * forked
         lengths = [blocks * size] + [blocks] * (2 + len(optional))
         self._inputs = pinned_places([np.zeros(n, np.int32) for n in lengths], decoder.device)
-        self._ids, self._lanes, self._indices, *rest = self._inputs.on_host
-        self._optional = dict(zip(optional, rest, strict=True))
+        self._ids, self._lanes, self._indices, *self._optional = self._inputs.on_host
         self._device_ids, lanes, indices, *others = self._inputs.on_device
         named = dict(zip(optional, others, strict=True))
         self._layout = Layout(size, lanes, indices, page_table, hints, **named)
@@ -90,10 +89,8 @@ class _Graph:
         self._lanes[:blocks] = host.lanes
         self._lanes[blocks:] = PADDING
         self._indices[:blocks] = host.indices
-        if self._optional:
-            given = host.optional
-            for name, target in self._optional.items():
-                target[:blocks] = given.get(name, 0)
+        for target, given in zip(self._optional, host.sights + host.branches, strict=True):
+            target[:blocks] = given
         self._attend.update(host)
         self._graph.replay()
 
@@ -111,22 +108,27 @@ class Graphs:
         hints: Tensor | None,
         draft_tokens: int,
     ) -> None:
-        """A pass with drafts has at most `draft_tokens`."""
+        """A pass with forks has at most `draft_tokens`.
+
+        Such passes have graphs of their own, since reading forks slows attention a little.
+        """
         unit, memory = decoder.spec.unit, torch.cuda.graph_pool_handle()
         self.out = decoder.embedding.new_empty(sizes[-1] * unit, decoder.spec.hidden)
         self._sizes = sizes
-        self._graphs: list[_Graph] = []
-        with_drafts = sizes[: bisect_left(sizes, draft_tokens // unit) + 1] if draft_tokens else []
+        self._graphs: dict[tuple[int, bool], _Graph] = {}
+        with_forks = sizes[: bisect_left(sizes, draft_tokens // unit) + 1] if draft_tokens else []
         # The largest first, so that the others fit in the memory that it leaves behind.
         for done, size in enumerate(reversed(sizes), 1):
-            graph = _Graph(size, decoder, attention, page_table, pool, hints, size in with_drafts)
-            graph.capture(idle, self.out, memory)
-            self._graphs.insert(0, graph)
+            for forked in {False, size in with_forks}:
+                graph = _Graph(size, decoder, attention, page_table, pool, hints, forked)
+                graph.capture(idle, self.out, memory)
+                self._graphs[size, forked] = graph
             progress(done)
 
     def fits(self, pass_input: PassInput) -> bool:
         return len(pass_input.ids) <= self._sizes[-1]
 
     def forward(self, pass_input: PassInput) -> Tensor:
-        self._graphs[bisect_left(self._sizes, len(pass_input.ids))].replay(pass_input)
+        size = self._sizes[bisect_left(self._sizes, len(pass_input.ids))]
+        self._graphs[size, bool(pass_input.layout.branches)].replay(pass_input)
         return self.out
