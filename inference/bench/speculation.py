@@ -41,7 +41,8 @@ def set_budget(engine: Engine, budget: Budget) -> None:
 def measure_saving(base: EngineConfig, groups: Sequence[int], rounds: int) -> list[Figures]:
     """Has the starter answer the questions in groups of each size, without drafts and with them.
 
-    The two engines take turns, since the host's speed drifts. A row is of the median round.
+    The two engines take turns, since the host's speed drifts. A row is of the median round. That
+    may hold none of the budget's trials, so the rate over all rounds is given too.
     """
     cache = CacheConfig(device_tokens=4096 + 256 * max(groups))
     config = replace(base, model="starter", max_running_requests=max(4, *groups), cache=cache)
@@ -56,7 +57,9 @@ def measure_saving(base: EngineConfig, groups: Sequence[int], rounds: int) -> li
         for size in groups:
             turns = [(_answer(plain, size), _answer(drafting, size)) for _ in range(rounds)]
             for own in zip(*turns, strict=True):
-                rows.append(sorted(own, key=itemgetter("tokens_per_s"))[rounds // 2])
+                overall = statistics.harmonic_mean([row["tokens_per_s"] for row in own])
+                median = sorted(own, key=itemgetter("tokens_per_s"))[rounds // 2]
+                rows.append(median | {"overall_tokens_per_s": overall})
     return rows
 
 
