@@ -54,6 +54,7 @@ class Speculator(Denoiser):
         self.draft_tokens = MOST_TOKENS * guesses
         self._kinds = np.zeros(len(lanes.active), np.uint8)
         self._drawing: set[int] = set()  # lanes with a temperature
+        self._editing: set[int] = set()
         self._empty: State = (BLANK,) * spec.block_size
         self._blanks: dict[int, list[Blank]] = {}  # by lane, as the last pass predicted them
         # Of the pass that is being launched: None unless it speculates.
@@ -64,20 +65,22 @@ class Speculator(Denoiser):
 
     def configure(self, lane: int, decoding: Decoding) -> None:
         super().configure(lane, decoding)
-        own = self._settings[lane]
+        own = self._settings[lane]  # its fields are numpy scalars, on which arithmetic is slow
         # Guesses fill one blank for each pass, which is all that such a quota promises.
-        guesses = self._guesses and own["steps"] == self._spec.block_size
-        edits = own["edit_threshold"] < NEVER
+        guesses = self._guesses and int(own["steps"]) == self._spec.block_size
+        edits = float(own["edit_threshold"]) < NEVER
         self._kinds[lane] = GUESSES * guesses | EDITS * edits | EXTRAS * uses_extras(decoding)
+        (self._editing.add if edits else self._editing.discard)(lane)
         (self._drawing.add if own["temperature"] else self._drawing.discard)(lane)
 
     def extend(self, pass_input: PassInput) -> PassInput:
         state, host, size = self._lanes, pass_input.layout, self._spec.block_size
         blanks, self._blanks, self._drafts = self._blanks, {}, None
-        if not self.budget.allows():  # first, since a small model's pass feels even the checks
+        room = MOST_TOKENS // size - len(host.lanes)
+        # These checks come first, since a small model's pass feels even the cost of the next ones.
+        if not self.budget.allows() or (room <= 0 and not self._editing):
             state.spare = 0
             return pass_input
-        room = MOST_TOKENS // size - len(host.lanes)
         kinds = int(np.bitwise_or.reduce(self._kinds[host.lanes]))
         if kinds & EXTRAS or not (kinds & EDITS or (kinds & GUESSES and room > 0)):
             state.spare = 0
