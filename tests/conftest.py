@@ -14,9 +14,10 @@ torch.set_num_threads(1)
 with suppress(ImportError):  # the engine's tests also run where Hypothesis is not installed
     from hypothesis import HealthCheck, settings
 
-    # By default it fails a test whose examples are slow to make or to run, as on a busy machine.
+    # By default it draws new examples in every run, and fails a test whose examples are slow to
+    # make or to run, as on a busy machine.
     settings.register_profile(
-        "patient", deadline=None, suppress_health_check=[HealthCheck.too_slow]
+        "patient", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
     )
     settings.load_profile("patient")
 

@@ -3,7 +3,7 @@
 from itertools import islice
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from inference.bench.speculation import QUESTIONS, set_budget
@@ -57,6 +57,7 @@ def test_the_starter_needs_far_fewer_passes_under_the_budget_that_it_has_on_a_gp
     assert stats.passes == taken + sum(result.encode_passes for result in results)
 
 
+WELL_GUESSED = Decoding(algorithm="sequential", temperature=0, max_new_tokens=40, ignore_eos=True)
 DECODINGS = st.builds(
     Decoding,
     algorithm=st.sampled_from(FILLING_ALGORITHMS),
@@ -84,6 +85,7 @@ def test_any_requests_get_the_plain_answers_in_a_pool_that_is_too_small(free_dra
     ):
 
         @settings(max_examples=15)
+        @example([(8, WELL_GUESSED)])
         @given(st.lists(st.tuples(st.integers(1, 20), DECODINGS), min_size=1, max_size=4))
         def check(asked):
             prompts, decodings = [prompt(length) for length, _ in asked], [d for _, d in asked]
