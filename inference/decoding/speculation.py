@@ -54,7 +54,6 @@ class Speculator(Denoiser):
         self.draft_tokens = MOST_TOKENS * guesses
         self._kinds = np.zeros(len(lanes.active), np.uint8)
         self._drawing: set[int] = set()  # lanes with a temperature
-        self._editing: set[int] = set()
         self._empty: State = (BLANK,) * spec.block_size
         self._blanks: dict[int, list[Blank]] = {}  # by lane, as the last pass predicted them
         # Of the pass that is being launched: None unless it speculates.
@@ -70,18 +69,14 @@ class Speculator(Denoiser):
         guesses = self._guesses and int(own["steps"]) == self._spec.block_size
         edits = float(own["edit_threshold"]) < NEVER
         self._kinds[lane] = GUESSES * guesses | EDITS * edits | EXTRAS * uses_extras(decoding)
-        (self._editing.add if edits else self._editing.discard)(lane)
         (self._drawing.add if own["temperature"] else self._drawing.discard)(lane)
 
     def extend(self, pass_input: PassInput) -> PassInput:
         state, host, size = self._lanes, pass_input.layout, self._spec.block_size
         blanks, self._blanks, self._drafts = self._blanks, {}, None
         room = MOST_TOKENS // size - len(host.lanes)
-        # These checks come first, since a small model's pass feels even the cost of the next ones.
-        if not self.budget.allows() or (room <= 0 and not self._editing):
-            state.spare = 0
-            return pass_input
-        kinds = int(np.bitwise_or.reduce(self._kinds[host.lanes]))
+        # The budget is asked first, since a small model's pass feels even the cost of this lookup.
+        kinds = int(np.bitwise_or.reduce(self._kinds[host.lanes])) if self.budget.allows() else 0
         if kinds & EXTRAS or not (kinds & EDITS or (kinds & GUESSES and room > 0)):
             state.spare = 0
             return pass_input
