@@ -138,13 +138,14 @@ class Denoiser:
         """Returns the pass that is really run, which may have more blocks. Call it first."""
         return pass_input
 
-    def rows_to_read(self, pass_input: PassInput) -> Ints:
+    def rows_to_read(self, pass_input: PassInput) -> Ints | None:
         """Returns the rows of a pass that may predict a token. `begin` will ask for no others."""
         host, spec = pass_input.layout, self._spec
-        early = spec.shifted or spec.seeded  # a token is predicted by the one before it
-        predicting = host.indices >= self._lanes.current[host.lanes] - early
+        if spec.token_causal:  # these networks compute every row anyway
+            return None
+        predicting = host.indices >= self._lanes.current[host.lanes] - spec.shifted
         whole = self._settings["edit_threshold"][host.lanes] < NEVER
-        whole |= bool(early or spec.token_causal or (spec.routing and spec.routing.pool))
+        whole |= bool(spec.shifted or (spec.routing and spec.routing.pool))
         read = predicting[:, None] & (whole[:, None] | (pass_input.ids == spec.banned_id))
         # So the last layer still ends in a sum over the ranks, and needs no kernel for fewer rows.
         read[-1] = True
