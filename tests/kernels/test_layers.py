@@ -39,8 +39,8 @@ def test_the_fused_norm_adds_to_the_residual_and_normalises_it(shape):
 
 
 def test_the_fused_norm_quantises_its_result_for_an_fp8_reader():
-    router, weight = randn(4, 64), linear.quantize(randn(32, 64))
-    rows = norm_triton.add_norm(randn(3, 64), randn(3, 64), randn(64), 1e-6, router, weight)
+    router, weight = randn(4, 96), linear.quantize(randn(32, 96))
+    rows = norm_triton.add_norm(randn(3, 96), randn(3, 96), randn(96), 1e-6, router, weight)
     assert error(rows.fp8.multiplied_out(), rows.exact) < 2 * FP8_STEP
     assert quantize_triton.quantize(rows) is rows.fp8
 
