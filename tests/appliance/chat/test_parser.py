@@ -92,7 +92,7 @@ FRAGMENTS = [
 ]
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join), st.data())
 def test_the_parts_do_not_depend_on_where_the_blocks_end(text, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=6)))

@@ -64,7 +64,7 @@ def test_a_large_fraction_still_leaves_the_starter_a_whole_context():
     assert share(starter(), demand(SDAR, memory_fraction=0.91))[0] == 8192
 
 
-@settings(derandomize=True, max_examples=50, deadline=None, database=None)
+@settings(max_examples=50)
 @given(st.lists(st.sampled_from([0.2, 0.5, 0.9, 1]), max_size=3), st.integers(20, 80))
 def test_a_plan_never_takes_more_than_there_is(fractions, usable):
     demands = [starter(), *(demand(SDAR, memory_fraction=fraction) for fraction in fractions)]

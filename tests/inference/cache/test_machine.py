@@ -187,8 +187,5 @@ TestNoSlotIsLostOrSharedAndNoPinRemains = CacheMachine.TestCase
 TestNoSlotIsLostOrSharedAndNoPinRemains.settings = settings(
     max_examples=250,
     stateful_step_count=50,
-    derandomize=True,
-    deadline=None,
-    database=None,
     suppress_health_check=list(HealthCheck),
 )

@@ -60,9 +60,6 @@ def test_no_request_gets_a_server_error_or_an_answer_outside_the_schema(spare_st
 
     def exercise(cases):
         @settings(
-            derandomize=True,
-            database=None,
-            deadline=None,
             max_examples=EXAMPLES,
             phases=[Phase.generate],
             suppress_health_check=list(HealthCheck),

@@ -75,7 +75,7 @@ def test_a_body_that_cannot_be_inflated_is_refused_with_the_cause(
     assert cause in response.json()["error"]["message"]
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@settings(max_examples=60)
 @given(
     sizes=st.lists(
         st.sampled_from([0, 1, PIECE_BYTES, 2 * PIECE_BYTES + 1]), min_size=1, max_size=3

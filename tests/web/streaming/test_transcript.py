@@ -19,7 +19,7 @@ def entries_of(draw, answers):
     return entries
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@settings(max_examples=300)
 @given(st.data(), st.lists(st.text("a😀", max_size=6), min_size=1, max_size=3))
 def test_what_is_shown_is_the_stored_answer_or_ends_in_an_error(data, answers):
     transcript, shown = Transcript(), ""
